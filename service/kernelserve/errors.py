@@ -1,0 +1,72 @@
+"""The refusals that a caller can meet: one exception, and the HTTP status of each code."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterable
+
+STATUS = {
+    "unreadable": 400,
+    "unauthorized": 401,
+    "operator_not_found": 404,
+    "tensor_not_found": 404,
+    "model_not_found": 404,
+    "epoch_mismatch": 409,
+    "variable_conflict": 409,
+    "variables_elsewhere": 409,
+    "already_applied": 409,
+    "no_data_dir": 409,
+    "too_large": 413,
+    "unsupported_media_type": 415,
+    "invalid_request": 422,
+    "invalid_tensor": 422,
+    "invalid_name": 422,
+    "invalid_program": 422,
+    "invalid_attribute": 422,
+    "invalid_value": 422,
+    "missing_input": 422,
+    "unknown_input": 422,
+    "unknown_attribute": 422,
+    "unknown_output": 422,
+    "shape_mismatch": 422,
+    "dtype_mismatch": 422,
+    "hash_mismatch": 422,
+    "idempotency_key_reused": 422,
+    "queue_full": 429,
+    "caller_gone": 499,
+    "internal": 500,
+    "starting": 503,
+    "draining": 503,
+    "deadline_exceeded": 504,
+    "store_full": 507,
+    "checkpoint_failed": 507,
+}
+
+
+class ServiceError(Exception):
+    """A refused request. `details` are extra, machine-readable keys of the error object."""
+
+    def __init__(self, code: str, message: str, **details: object) -> None:
+        super().__init__(message)
+        self.code = code
+        self.status = STATUS[code]
+        self.message = message
+        self.details = details
+
+    def within(self, place: str) -> ServiceError:
+        """The same error, with the operator or step that met it in front of the message."""
+        return ServiceError(self.code, f"{place}: {self.message}", **self.details)
+
+
+class StartupError(Exception):
+    """The server cannot start. The message is for whoever runs it."""
+
+
+def unknown_name(code: str, kind: str, name: str, known: Iterable[str]) -> ServiceError:
+    """An error for a name that is not among `known`, which suggests the nearest one."""
+    names = list(known)
+    name = name[:80]
+    nearest = difflib.get_close_matches(name.lower(), names, n=1, cutoff=0.4)
+    hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
+    choices = f" Choose from: {', '.join(names)}." if 0 < len(names) <= 20 else ""
+    return ServiceError(code, f"unknown {kind} {name!r}.{hint}{choices}")

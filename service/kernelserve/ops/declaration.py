@@ -1,0 +1,63 @@
+"""How an operator is declared. Checks, /v1/ops, OpenAPI and the reference all come from here."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Literal
+
+if TYPE_CHECKING:
+    from .node import Node
+
+# "scale" is one number or a list of them. "dims" is a list of integers and dimension names.
+AttrKind = Literal["flag", "int", "number", "scale", "choice", "dtype", "axes", "dims"]
+
+
+@dataclass(frozen=True, slots=True)
+class Input:
+    name: str
+    doc: str
+    optional: bool = False
+    indices: bool = False  # a bare list is read as int64
+    data: bool = True  # takes part in deciding the result's dtype
+    sparse: bool = False  # may be sparse rows
+    many: bool = False  # a list of values
+    weight: bool = False  # worth keeping resident; calls that share it can be merged
+
+
+@dataclass(frozen=True, slots=True)
+class Attr:
+    name: str
+    kind: AttrKind
+    default: Any
+    doc: str
+    required: bool = False
+    choices: tuple[str, ...] = ()
+    runtime: bool = False  # read on every call, so that a new value needs no new plan
+
+
+@dataclass(frozen=True, slots=True)
+class Output:
+    name: str
+    doc: str
+    optional: bool = False  # returned only when asked for
+    needs: str | None = None  # exists only if this input is given and is a float tensor
+    many: bool = False  # one for each entry of a list input: name_0, name_1, ...
+
+
+@dataclass(frozen=True, slots=True)
+class Operator:
+    name: str
+    doc: str
+    inputs: tuple[Input, ...]
+    attrs: tuple[Attr, ...]
+    outputs: tuple[Output, ...]
+    lower: Callable[[Node], None]  # checks a use of the operator and emits its kernels
+    example: Mapping[str, Any]  # a request body that runs
+    batching: Literal["rows", "sequences"] | None = None  # how calls merge along x's first axis
+    input_named: Mapping[str, Input] = field(init=False)
+    attr_named: Mapping[str, Attr] = field(init=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "input_named", {each.name: each for each in self.inputs})
+        object.__setattr__(self, "attr_named", {each.name: each for each in self.attrs})

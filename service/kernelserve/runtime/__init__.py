@@ -1,0 +1,1 @@
+"""Scheduling, plans and resident tensors. Nothing here knows about HTTP."""

@@ -1,0 +1,112 @@
+"""What the engine is asked, and what it answers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, TypedDict
+
+from kernelserve_client._values import Sparse, Tensor, Value
+
+
+@dataclass(slots=True)
+class Call:
+    """One operator. `outputs` of None asks for its usual ones."""
+
+    op: str
+    inputs: dict[str, Value]
+    attrs: dict[str, Any] = field(default_factory=dict)
+    outputs: list[str] | None = None
+
+
+@dataclass(slots=True)
+class Step:
+    """A string among `inputs`, alone or in a list, names a program input or an earlier result."""
+
+    op: str
+    inputs: dict[str, Value | str]
+    attrs: dict[str, Any] = field(default_factory=dict)
+    outputs: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(slots=True, frozen=True)
+class Declared:
+    """An input's dtype and shape. A string in the shape names a dimension."""
+
+    dtype: str
+    shape: tuple[int | str, ...]
+
+
+@dataclass(slots=True)
+class Program:
+    steps: list[Step]
+    outputs: list[str]
+    signature: dict[str, Declared] = field(default_factory=dict)
+
+
+@dataclass(slots=True)
+class Run:
+    """A program and its inputs."""
+
+    program: Program
+    inputs: dict[str, Value]
+
+
+@dataclass(slots=True)
+class ModelRun:
+    """A loaded model and its inputs. `outputs` of None asks for all of them."""
+
+    name: str
+    inputs: dict[str, Value]
+    outputs: list[str] | None = None
+
+
+@dataclass(slots=True)
+class ModelShapes:
+    """For a warm-up: a loaded model, and a size for each named dimension."""
+
+    name: str
+    dims: dict[str, int]
+
+
+@dataclass(slots=True)
+class Model:
+    """A program whose steps also name `weights`. `warmup` lists sizes of the named dimensions."""
+
+    name: str
+    program: Program
+    weights: dict[str, Tensor]
+    warmup: list[dict[str, int]]
+
+
+@dataclass(slots=True)
+class Caller:
+    """What the transport knows about whoever waits for an answer."""
+
+    deadline: float | None = None  # on the clock of time.perf_counter
+    gone: Callable[[], bool] | None = None  # called from any thread
+    idempotency_key: str | None = None
+    fingerprint: str = ""  # of the request, to notice a key that is used for two
+
+
+class Stamp(TypedDict):
+    epoch: int
+    version: int
+
+
+class KernelReport(TypedDict):
+    op: str
+    impl: str
+    cache: str
+    compute_us: float
+
+
+@dataclass(slots=True)
+class Result:
+    outputs: dict[str, Tensor | Sparse]
+    kernels: list[KernelReport]
+    variables: dict[str, Stamp]
+    prepare_us: float
+    compute_us: float
+    queue_us: float = 0.0  # the rest of the time spent in the engine
+    batch_size: int = 1
