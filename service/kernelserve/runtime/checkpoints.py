@@ -1,0 +1,195 @@
+"""The data folder: one checkpoint of all variables, which is only ever replaced by a whole one.
+
+docs/training.md describes the format.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import json
+import os
+import shutil
+import tempfile
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from kernelserve.errors import ServiceError, StartupError
+from kernelserve.runtime.tensor_files import TensorFileError, read_tensors, write_tensors
+from kernelserve_client._values import Tensor
+
+FORMAT_VERSION = 1
+
+# safetensors keeps one key for itself. No variable's name has a slash.
+_ESCAPED_NAMES = {"__metadata__": "/__metadata__"}
+
+
+@dataclass(slots=True)
+class SavedVariable:
+    tensor: Tensor
+    epoch: int
+    version: int
+
+
+@dataclass(slots=True)
+class Snapshot:
+    """All variables at one moment, and the idempotency records of the writes that they hold."""
+
+    variables: dict[str, SavedVariable] = field(default_factory=dict)
+    applied: list[Any] = field(default_factory=list)
+
+
+class CheckpointFolder:
+    """A data folder, held by this process until `close`. Use it from one thread at a time."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._checkpoint = path / "variables.safetensors"
+        self._clean_mark = path / "clean-shutdown"
+        # A folder, since safetensors makes temporary files of its own next to its target.
+        self._unfinished = path / ".unfinished"
+        # The checksum of the file on disk, unless it is known to lack some writes.
+        self._current: str | None = None
+        try:
+            path.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=path).close()
+            self._lock = (path / ".lock").open("ab")
+        except OSError as error:
+            raise StartupError(
+                f"--data-dir {path} must be a folder that this user can write to: {_cause(error)}"
+            ) from error
+        try:
+            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            self._lock.close()
+            held = isinstance(error, BlockingIOError)
+            cause = "is in use by another server" if held else f"cannot be locked: {_cause(error)}"
+            raise StartupError(
+                f"--data-dir {path} {cause}. Only one server at a time may hold its variables."
+            ) from error
+
+    def restore(self) -> tuple[Snapshot, bool]:
+        """The last checkpoint, and whether it holds every write of the process that made it."""
+        try:
+            snapshot, checksum = self._read()
+            clean = self._take_clean_mark() == checksum.encode()
+        except OSError as error:
+            place = error.filename or self._checkpoint
+            raise StartupError(f"cannot restore from {place}: {_cause(error)}") from error
+        shutil.rmtree(self._unfinished, ignore_errors=True)
+        self._current = checksum if clean else None
+        return snapshot, clean
+
+    def write(self, snapshot: Snapshot) -> int:
+        """Replace the checkpoint durably, and return its size. Blocks."""
+        self._current = None
+        tensors, metadata = _encode(snapshot)
+        draft = self._unfinished / "checkpoint.tmp"
+        try:
+            self._unfinished.mkdir(exist_ok=True)
+            write_tensors(draft, tensors, metadata)
+            _sync(draft)
+            size = draft.stat().st_size
+            draft.replace(self._checkpoint)
+            _sync(self._path)
+        except OSError as error:
+            raise ServiceError(
+                "checkpoint_failed",
+                f"cannot write a checkpoint to {self._path}: {_cause(error)}. The last good "
+                "checkpoint is kept, and so are the variables in memory.",
+            ) from error
+        finally:
+            shutil.rmtree(self._unfinished, ignore_errors=True)
+        self._current = metadata["checksum"]
+        return size
+
+    def mark_clean(self) -> None:
+        """Record that no variable has changed since the checkpoint, and that none will."""
+        if self._current is None:
+            return
+        # Without a whole mark the next start begins new epochs, which is always safe.
+        with contextlib.suppress(OSError):
+            self._clean_mark.write_text(self._current)
+            _sync(self._clean_mark)
+            _sync(self._path)
+
+    def close(self) -> None:
+        self._lock.close()
+
+    def _read(self) -> tuple[Snapshot, str]:
+        # A link to a volume that is not mounted is not an empty folder.
+        if not os.path.lexists(self._checkpoint):
+            return Snapshot(), ""
+        try:
+            tensors, metadata = read_tensors(self._checkpoint)
+            return _decode(tensors, metadata), metadata["checksum"]
+        except TensorFileError as error:
+            raise StartupError(
+                f"cannot restore the checkpoint {self._checkpoint}: {error}. The file is untouched."
+                " Replace it with a backup, or move it away to start with no variables."
+            ) from error
+
+    def _take_clean_mark(self) -> bytes | None:
+        """Remove the mark before any write is accepted, so that a crash cannot pass for clean."""
+        try:
+            mark = self._clean_mark.read_bytes()
+        except FileNotFoundError:
+            return None
+        self._clean_mark.unlink()
+        _sync(self._path)
+        return mark or None
+
+
+def _encode(snapshot: Snapshot) -> tuple[dict[str, Tensor], dict[str, str]]:
+    tensors, stamps = {}, {}
+    for name, saved in snapshot.variables.items():
+        tensors[_ESCAPED_NAMES.get(name, name)] = saved.tensor
+        stamps[name] = {"epoch": saved.epoch, "version": saved.version}
+    state = json.dumps({"variables": stamps, "applied": snapshot.applied}, separators=(",", ":"))
+    return tensors, {
+        "format_version": str(FORMAT_VERSION),
+        "state": state,
+        "checksum": _checksum(state, tensors),
+    }
+
+
+def _decode(tensors: dict[str, Tensor], metadata: dict[str, str]) -> Snapshot:
+    version = metadata.get("format_version")
+    if version not in (None, str(FORMAT_VERSION)):
+        raise TensorFileError(
+            f"its format_version is {version!r:.20} and this release reads {FORMAT_VERSION}; "
+            "if a newer release wrote it, upgrade kernelserve"
+        )
+    if not {"format_version", "state", "checksum"} <= metadata.keys():
+        raise TensorFileError("it is damaged, or was not written by kernelserve")
+    if metadata["checksum"] != _checksum(metadata["state"], tensors):
+        raise TensorFileError("it is damaged: its content does not match its checksum")
+    state = json.loads(metadata["state"])
+    variables = {
+        name: SavedVariable(tensors[_ESCAPED_NAMES.get(name, name)], **stamp)
+        for name, stamp in state["variables"].items()
+    }
+    return Snapshot(variables, state["applied"])
+
+
+def _checksum(state: str, tensors: dict[str, Tensor]) -> str:
+    digest = xxhash.xxh3_128(state.encode())
+    for name, tensor in sorted(tensors.items()):
+        digest.update(f"{name}:{tensor.dtype}:{','.join(map(str, tensor.shape))}:".encode())
+        digest.update(tensor.data)
+    return digest.hexdigest()
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _cause(error: OSError) -> str:
+    return error.strerror or str(error)

@@ -1,0 +1,209 @@
+"""Reads the --models folder. docs/programs.md describes the format.
+
+Only the form is checked here: the engine checks operators and shapes, as for any program.
+"""
+
+from __future__ import annotations
+
+import json
+import re
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    NonNegativeInt,
+    PlainValidator,
+    ValidationError,
+    model_validator,
+)
+
+from kernelserve.errors import StartupError, unknown_name
+from kernelserve.runtime.messages import Declared, Model, Program, Step
+from kernelserve.runtime.tensor_files import TensorFileError, read_tensors
+from kernelserve_client._values import ITEM_SIZES, Tensor
+
+FORMAT_VERSION = 1
+PROGRAM_FILE = "model.json"
+WEIGHTS_FILE = "weights.safetensors"
+
+# A name is part of URLs, log lines and metrics.
+_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}")
+# Made by file systems and archivers, and never models.
+_LITTER = frozenset({"lost+found", "__MACOSX", "__pycache__"})
+
+
+def load_models(folder: Path) -> list[Model]:
+    """Every model in `folder`, by name. The folder may also be a single model."""
+    try:
+        if (folder / PROGRAM_FILE).exists():
+            return [_load_model(folder.resolve())]
+        return [
+            _load_model(entry)
+            for entry in sorted(folder.iterdir())
+            if not entry.name.startswith(".") and entry.name not in _LITTER and entry.is_dir()
+        ]
+    except OSError as error:
+        raise StartupError(
+            f"--models: cannot read {error.filename or folder}: {error.strerror or error}"
+        ) from error
+
+
+def _known_dtype(dtype: str) -> str:
+    if dtype not in ITEM_SIZES:
+        raise ValueError(unknown_name("invalid_program", "dtype", dtype, ITEM_SIZES).message)
+    return dtype
+
+
+def _dimension(size: object) -> object:
+    if (type(size) is int and size >= 0) or (isinstance(size, str) and size):
+        return size
+    raise ValueError(f'a dimension is a size or a name such as "batch", not {size!r}')
+
+
+def _operand(value: object) -> object:
+    if type(value) in (str, int, float):
+        return value
+    if isinstance(value, list) and all(isinstance(item, str) for item in value):
+        return value
+    raise ValueError(f"must be a name, a list of names or a number; tensors go in {WEIGHTS_FILE}")
+
+
+class _Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _null_means_absent(cls, fields: object) -> object:
+        if not isinstance(fields, dict):
+            raise ValueError("must be a JSON object")
+        return {key: value for key, value in fields.items() if value is not None}
+
+
+class _Input(_Section):
+    dtype: Annotated[str, AfterValidator(_known_dtype)]
+    shape: list[Annotated[int | str, PlainValidator(_dimension)]]
+
+
+class _Step(_Section):
+    op: str
+    inputs: dict[str, Annotated[Any, AfterValidator(_operand)] | None]
+    attrs: dict[str, Any] = {}
+    outputs: dict[str, str]
+
+
+class _ModelFile(_Section):
+    format_version: Literal[1]
+    signature: dict[str, _Input]
+    steps: list[_Step] = Field(min_length=1)
+    outputs: list[str] = Field(min_length=1)
+    warmup: list[dict[str, NonNegativeInt]] = []
+
+    def program(self) -> Program:
+        steps = [
+            Step(
+                step.op,
+                {name: value for name, value in step.inputs.items() if value is not None},
+                step.attrs,
+                step.outputs,
+            )
+            for step in self.steps
+        ]
+        signature = {
+            name: Declared(declared.dtype, tuple(declared.shape))
+            for name, declared in self.signature.items()
+        }
+        return Program(steps, self.outputs, signature)
+
+
+def _load_model(folder: Path) -> Model:
+    if not _NAME.fullmatch(folder.name):
+        raise StartupError(
+            f"--models: rename the folder {str(folder)!r}. A model's name is up to 128 letters, "
+            "digits, '_', '.' and '-', and does not start with '.' or '-'."
+        )
+    path = folder / PROGRAM_FILE
+    if not path.exists():
+        raise StartupError(
+            f"--models: {folder} has no {PROGRAM_FILE}. Each folder in {folder.parent} must be a "
+            "model, or have a name that starts with a dot."
+        )
+    described = _read_model_file(path)
+    model = Model(folder.name, described.program(), _read_weights(folder), described.warmup)
+    for problem in (*_name_problems(model, folder), *_warmup_problems(model)):
+        raise StartupError(f"{path}: {problem}")
+    return model
+
+
+def _read_model_file(path: Path) -> _ModelFile:
+    try:
+        # Given bytes, json skips a byte-order mark and tells UTF-8 from UTF-16.
+        document = json.loads(path.read_bytes(), object_pairs_hook=_without_repeats)
+    except (ValueError, RecursionError) as error:
+        raise StartupError(f"{path} is not valid JSON: {error}") from error
+    version = document.get("format_version") if isinstance(document, dict) else None
+    if version not in (None, FORMAT_VERSION):
+        raise StartupError(
+            f"{path}: format_version is {version!r:.20} and this release reads {FORMAT_VERSION}. "
+            "If a newer release saved the model, upgrade kernelserve."
+        )
+    try:
+        return _ModelFile.model_validate(document)
+    except ValidationError as error:
+        problems = [
+            f"{'.'.join(map(str, problem['loc'])) or 'the file'}: "
+            f"{problem['msg'].removeprefix('Value error, ')}"
+            for problem in error.errors()[:5]
+        ]
+        raise StartupError(f"{path}: {'; '.join(problems)}") from error
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    for key, count in Counter(key for key, _ in pairs).items():
+        if count > 1:
+            raise ValueError(f"an object has the key {key!r} {count} times")
+    return dict(pairs)
+
+
+def _read_weights(folder: Path) -> dict[str, Tensor]:
+    path = folder / WEIGHTS_FILE
+    if not path.exists():
+        return {}
+    try:
+        return read_tensors(path)[0]
+    except TensorFileError as error:
+        raise StartupError(f"cannot load the weights {path}: {error}") from error
+
+
+def _name_problems(model: Model, folder: Path) -> Iterator[str]:
+    for name in model.program.signature:
+        if name in model.weights:
+            yield f"{name!r} is both an input and a tensor in {WEIGHTS_FILE}"
+    known = {*model.program.signature, *model.weights}
+    for index, step in enumerate(model.program.steps):
+        for value in step.inputs.values():
+            for source in value if isinstance(value, list) else [value]:
+                if isinstance(source, str) and source not in known:
+                    exists = (folder / WEIGHTS_FILE).exists()
+                    yield (
+                        f"step {index} ({step.op}) reads {source!r}, which is not an input "
+                        f"or an earlier result, and {WEIGHTS_FILE} "
+                        + ("does not hold it" if exists else "is missing")
+                    )
+        known.update(step.outputs.values())
+
+
+def _warmup_problems(model: Model) -> Iterator[str]:
+    shapes = (declared.shape for declared in model.program.signature.values())
+    named = {size for shape in shapes for size in shape if isinstance(size, str)}
+    for index, sizes in enumerate(model.warmup):
+        if sizes.keys() != named:
+            yield (
+                f"warmup.{index} must give a size for each of the signature's dimensions "
+                f"{sorted(named)}, but has {sorted(sizes)}"
+            )
