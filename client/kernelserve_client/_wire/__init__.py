@@ -1,0 +1,31 @@
+"""The wire codec, which the SDK and the service both use in both directions.
+
+Writing takes one step: `pack` or `dump_json` turns a message, made of dicts, lists, scalars and
+the types in `_values`, into bytes. Reading takes two: `unpack` or `load_json` gives plain dicts and
+lists, and `read_value` turns one of those into a checked value.
+"""
+
+from .arrays import NUMPY_DTYPES, constant_name, from_array, parse_dtype, to_array
+from .errors import TooLarge, Unreadable, WireError
+from .json_format import dump_json, load_json
+from .msgpack_format import count_entries, pack, unpack
+from .reader import NON_FINITE, read_tensor, read_value
+
+__all__ = [
+    "NON_FINITE",
+    "NUMPY_DTYPES",
+    "TooLarge",
+    "Unreadable",
+    "WireError",
+    "constant_name",
+    "count_entries",
+    "dump_json",
+    "from_array",
+    "load_json",
+    "pack",
+    "parse_dtype",
+    "read_tensor",
+    "read_value",
+    "to_array",
+    "unpack",
+]
