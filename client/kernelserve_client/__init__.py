@@ -1,1 +1,53 @@
 """The kernelserve SDK."""
+
+from ._clients import AsyncClient, Client
+from ._errors import (
+    Conflict,
+    InvalidRequest,
+    KernelserveError,
+    NotFound,
+    Overloaded,
+    ServerError,
+    StoreFull,
+    TensorNotFound,
+    TimedOut,
+    TooLarge,
+    Unauthorized,
+    Unavailable,
+    VariableRolledBack,
+)
+from ._lstm import lengths_from_lod, lstm_from_onnx, lstm_from_paddle, lstm_from_torch
+from ._program import Program
+from ._residents import Constant, Variable
+from ._results import Result, SparseRows
+from ._symbols import Symbol
+from ._values import TensorSpec
+
+__all__ = [
+    "AsyncClient",
+    "Client",
+    "Conflict",
+    "Constant",
+    "InvalidRequest",
+    "KernelserveError",
+    "NotFound",
+    "Overloaded",
+    "Program",
+    "Result",
+    "ServerError",
+    "SparseRows",
+    "StoreFull",
+    "Symbol",
+    "TensorNotFound",
+    "TensorSpec",
+    "TimedOut",
+    "TooLarge",
+    "Unauthorized",
+    "Unavailable",
+    "Variable",
+    "VariableRolledBack",
+    "lengths_from_lod",
+    "lstm_from_onnx",
+    "lstm_from_paddle",
+    "lstm_from_torch",
+]

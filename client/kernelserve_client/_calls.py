@@ -1,0 +1,172 @@
+"""A request that runs kernels, and how it recovers when the server lacks its constants."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Callable, Container, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+from urllib.parse import quote
+
+import msgspec
+
+from ._errors import ServerError, TensorNotFound, TooLarge
+from ._operands import LIST_INPUT, Inputs, plain_attributes
+from ._program import Program
+from ._residents import Constant
+from ._results import Result, read_result
+from ._transport import Request, Transport
+from ._waits import Waiting
+from ._wire import pack, unpack
+
+STATE = "Kernelserve-State: 1\r\n"
+IF_ABSENT = "If-None-Match: *\r\n"
+# Each round may reach another replica. More would mean that the store cannot hold them all.
+UPLOAD_ROUNDS = 16
+
+T = TypeVar("T")
+
+
+@dataclass(slots=True)
+class Call:
+    path: str
+    place: str  # for messages
+    operands: Mapping[str, Any]
+    fields: dict[str, Any]
+    writes: bool = False
+    list_input: str | None = None
+    packed_fields: bytes = b""  # a msgpack map of further fields
+    shapes_only: bool = False
+
+    @staticmethod
+    def of_operator(
+        op: str,
+        inputs: Mapping[str, Any],
+        attrs: Mapping[str, Any] | None,
+        outputs: Sequence[str] | None,
+    ) -> Call:
+        fields = _outputs_field(outputs)
+        writes = False
+        if attrs:
+            fields["attrs"] = plain_attributes(op, attrs)
+            writes = bool(attrs.get("in_place"))
+        return Call(path_of("ops", op), op, inputs, fields, writes, LIST_INPUT)
+
+    @staticmethod
+    def of_program(program: Program, inputs: Mapping[str, Any]) -> Call:
+        operands, packed = program._bind(inputs), program._packed_description()
+        return Call("/v1/run", "run", operands, {}, program._writes, packed_fields=packed)
+
+    @staticmethod
+    def of_model(name: str, inputs: Mapping[str, Any], outputs: Sequence[str] | None) -> Call:
+        # Nothing here knows a model's steps, so one that is given a variable may write to it.
+        return Call(path_of("models", name), name, inputs, _outputs_field(outputs), writes=True)
+
+    def run(self, transport: Transport) -> Waiting[Result]:
+        body, inputs = yield from self._send(transport)
+        result = read(read_result, body)
+        for variable in inputs.variables:
+            variable._note(result.variables)
+        return result
+
+    def warm(self, transport: Transport) -> Waiting[Any]:
+        self.path, self.writes, self.shapes_only = "/v1/warmup", False, True
+        body, _ = yield from self._send(transport)
+        return read(unpack, body)
+
+    def _send(self, transport: Transport) -> Waiting[tuple[memoryview, Inputs]]:
+        deadline = transport.deadline()
+        inputs = self._inputs(())
+        headers = ""
+        if inputs.variables:
+            headers = write_headers() if self.writes else STATE
+        try:
+            return (yield from transport.send(self._request(inputs, headers), deadline)), inputs
+        except TensorNotFound as error:
+            missing = _missing(error, inputs)
+        try:
+            body = yield from self._send_attached(transport, inputs, missing, headers, deadline)
+        except TooLarge:
+            body = yield from self._send_after_uploads(transport, inputs, headers, deadline)
+        return body, inputs
+
+    def _send_attached(
+        self, transport: Transport, inputs: Inputs, missing: set[str], headers: str, deadline: float
+    ) -> Waiting[memoryview]:
+        try:
+            request = self._request(self._inputs(missing), headers)
+            return (yield from transport.send(request, deadline))
+        except TensorNotFound as error:
+            _missing(error, inputs)
+        # That reached another replica, which lacks others. With all of them, any replica will do.
+        request = self._request(self._inputs(inputs.constants), headers)
+        return (yield from transport.send(request, deadline))
+
+    def _send_after_uploads(
+        self, transport: Transport, inputs: Inputs, headers: str, deadline: float
+    ) -> Waiting[memoryview]:
+        """For constants that together are more than one body may hold."""
+        request = self._request(inputs, headers)
+        route = STATE if inputs.variables else ""
+        for _ in range(UPLOAD_ROUNDS):
+            try:
+                return (yield from transport.send(request, deadline))
+            except TensorNotFound as error:
+                missing = _missing(error, inputs)
+            for name in missing:
+                yield from upload(transport, inputs.constants[name], deadline, route)
+        return (yield from transport.send(request, deadline))
+
+    def _inputs(self, attach: Container[str]) -> Inputs:
+        return Inputs(self.place, self.operands, attach, self.list_input, self.shapes_only)
+
+    def _request(self, inputs: Inputs, headers: str) -> Request:
+        body = pack({"inputs": inputs.values, **self.fields})
+        if self.packed_fields:
+            # Both are small maps, whose first byte holds their count. Joining them adds the counts.
+            count = bytes([body[0][0] + (self.packed_fields[0] & 0x0F)])
+            body[0] = count + body[0][1:]
+            body.append(memoryview(self.packed_fields)[1:])
+        return Request("POST", self.path, body, headers)
+
+
+def upload(
+    transport: Transport, constant: Constant, deadline: float, headers: str = ""
+) -> Waiting[memoryview]:
+    request = Request("PUT", path_of("tensors", constant.name), pack(constant._tensor), headers)
+    return transport.send(request, deadline)
+
+
+def read(decode: Callable[[memoryview], T], body: memoryview) -> T:
+    try:
+        return decode(body)
+    except (msgspec.DecodeError, ValueError, LookupError, TypeError) as error:
+        start = bytes(body[:60])
+        raise ServerError(f"the reply is not kernelserve's ({error}): {start!r}") from None
+
+
+def write_headers(*, state: bool = True) -> str:
+    """For one write and all of its retries."""
+    return f"{STATE if state else ''}Idempotency-Key: {os.urandom(16).hex()}\r\n"
+
+
+@functools.lru_cache(maxsize=256)
+def path_of(collection: str, name: str) -> str:
+    if not name.strip("."):
+        raise ValueError(f"{name!r} is not a name")  # A proxy would read it as another path.
+    return f"/v1/{collection}/{quote(name, safe=':')}"
+
+
+def _outputs_field(outputs: Sequence[str] | None) -> dict[str, Any]:
+    if outputs is None:
+        return {}
+    return {"outputs": [outputs] if isinstance(outputs, str) else list(outputs)}
+
+
+def _missing(error: TensorNotFound, inputs: Inputs) -> set[str]:
+    """The constants that the server lacks. Raises if it lacks anything that cannot be sent."""
+    names = set(error.details.get("names") or inputs.constants)
+    if not names or not names <= inputs.constants.keys():
+        raise error
+    return names

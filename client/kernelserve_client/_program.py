@@ -1,0 +1,202 @@
+"""Many operators in one round trip."""
+
+from __future__ import annotations
+
+import operator
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ._arrays import as_array, dtype_name
+from ._gradients import OperatorsWithGradients
+from ._model_folder import write_model
+from ._operands import LIST_INPUT, Operand, entries, located, plain_attributes, sole_output
+from ._residents import Constant, Variable
+from ._results import Result, SparseRows
+from ._symbols import Symbol
+from ._wire import pack
+
+_INDEX_INPUTS = ("ids", "lengths", "labels")
+
+_Key = tuple[int, str]  # a step's index and one of its outputs
+
+
+@dataclass(slots=True)
+class _Step:
+    op: str
+    inputs: dict[str, Any]
+    attrs: dict[str, Any]
+
+
+class Program(OperatorsWithGradients[Symbol]):
+    """Records operator calls as steps, for `Client.run` or `save`. It needs no server.
+
+    An operand is a symbolic value, a number, a `Constant`, a `Variable`, or an array, which is
+    copied into a constant. A step computes only the outputs that something uses.
+    """
+
+    def __init__(self) -> None:
+        self._identity = _Identity()
+        self._inputs: dict[str, dict[str, Any] | None] = {}
+        self._captured: dict[str, Constant | Variable | SparseRows] = {}
+        self._captured_names: dict[object, str] = {}
+        self._steps: list[_Step] = []
+        self._used: dict[_Key, None] = {}
+        self._outputs: dict[_Key, str] = {}
+        self._packed: bytes | None = None
+        self._writes = False
+
+    def input(
+        self, name: str, dtype: Any = None, shape: Sequence[int | str] | None = None
+    ) -> Symbol:
+        """Declares an input. A string in `shape` names a dimension that each run may change.
+
+        Without dtype and shape it takes any value, such as a learning rate or sparse rows.
+        """
+        self._check_new(name)
+        if (dtype is None) != (shape is None) or isinstance(shape, str):
+            raise ValueError(f"input {name!r}: give a dtype and a list of sizes, or neither")
+        self._inputs[name] = None
+        if shape is not None:
+            sizes = [size if isinstance(size, str) else operator.index(size) for size in shape]
+            self._inputs[name] = {"dtype": dtype_name(dtype), "shape": sizes}
+        self._packed = None
+        return Symbol(self._identity, name)
+
+    def output(self, /, **values: Symbol) -> None:
+        """Names the values that a run returns."""
+        for name, symbol in values.items():
+            self._check_new(name)
+            key = self._use(symbol) if isinstance(symbol, Symbol) else None
+            if not isinstance(key, tuple):
+                raise ValueError(f"output {name!r} must be the result of a step")
+            if key in self._outputs:
+                raise ValueError(f"output {name!r} is already returned as {self._outputs[key]!r}")
+            self._outputs[key] = name
+            self._packed = None
+
+    def call(
+        self,
+        op: str,
+        inputs: Mapping[str, Operand | None],
+        attrs: Mapping[str, Any] | None = None,
+        outputs: Sequence[str] | None = None,
+    ) -> Symbol:
+        """Adds a step. `outputs` is accepted so that code written for a client runs unchanged."""
+        step = _Step(op, {}, {})
+        for name, operand in inputs.items():
+            try:
+                if name == LIST_INPUT:
+                    step.inputs[name] = [self._operand(name, entry) for entry in entries(operand)]
+                elif operand is not None:
+                    step.inputs[name] = self._operand(name, operand)
+            except (TypeError, ValueError) as error:
+                raise located(error, op, name) from None
+        attrs = attrs or {}
+        symbolic = {name: self._use(each) for name, each in attrs.items() if type(each) is Symbol}
+        step.attrs = plain_attributes(op, {**attrs, **dict.fromkeys(symbolic)}) | symbolic
+        self._steps.append(step)
+        self._writes |= bool(step.attrs.get("in_place"))
+        self._packed = None
+        return Symbol(self._identity, len(self._steps) - 1)
+
+    def save(
+        self, folder: str | os.PathLike[str], *, warmup: Iterable[Mapping[str, int]] = ()
+    ) -> None:
+        """Writes a model folder. Each `warmup` entry gives every named dimension a size."""
+        if undeclared := [name for name, declared in self._inputs.items() if declared is None]:
+            raise ValueError(f"a model's inputs need a dtype and a shape, but not {undeclared}")
+        weights = {}
+        for name, value in self._captured.items():
+            if not isinstance(value, Constant):
+                raise ValueError(
+                    f"a model's weights are dense and constant, but this program uses {value!r}. "
+                    "To keep a variable's value, write the program with variable.read()."
+                )
+            weights[name] = value
+        write_model(Path(folder), self._describe(), weights, warmup)
+
+    def _bind(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        """The caller's inputs, together with what the steps captured."""
+        given = {name for name, value in inputs.items() if value is not None}
+        if given != self._inputs.keys():
+            raise ValueError(f"the program takes {list(self._inputs)}, but got {sorted(given)}")
+        return {**inputs, **self._captured}
+
+    def _packed_description(self) -> bytes:
+        if self._packed is None:
+            self._packed = b"".join(pack(self._describe()))
+        return self._packed
+
+    def _describe(self) -> dict[str, Any]:
+        if not self._outputs and not self._writes:
+            raise ValueError("the program returns nothing: name its results with output()")
+        names = {key: f"_{self._steps[key[0]].op}{key[0]}_{key[1]}" for key in self._used}
+        names |= self._outputs
+
+        def named(value: Any) -> Any:
+            if isinstance(value, list):
+                return [named(entry) for entry in value]
+            return names[value] if isinstance(value, tuple) else value
+
+        steps: list[dict[str, Any]] = [
+            {
+                "op": step.op,
+                "inputs": {name: named(value) for name, value in step.inputs.items()},
+                "attrs": {name: named(value) for name, value in step.attrs.items()},
+                "outputs": {},
+            }
+            for step in self._steps
+        ]
+        for (index, output), name in names.items():
+            steps[index]["outputs"][output] = name
+        signature = {name: declared for name, declared in self._inputs.items() if declared}
+        return {"signature": signature, "steps": steps, "outputs": list(self._outputs.values())}
+
+    def _operand(self, name: str, operand: Any) -> _Key | str | float:
+        if type(operand) in (float, int):
+            return operand  # type: ignore[no-any-return]
+        if isinstance(operand, Symbol):
+            return self._use(operand)
+        if isinstance(operand, Result):
+            operand = sole_output(operand)
+        if isinstance(operand, SparseRows):
+            rows, values = _resident(operand.rows, True), _resident(operand.values, False)
+            operand = SparseRows(rows, values, operand.height)
+        else:
+            operand = _resident(operand, name in _INDEX_INPUTS)
+        key = getattr(operand, "name", operand)
+        if key not in self._captured_names:
+            label = operand.name if isinstance(operand, Variable) else "weight"
+            self._captured_names[key] = f"_{len(self._captured)}_{label}"
+            self._captured[self._captured_names[key]] = operand
+        return self._captured_names[key]
+
+    def _use(self, symbol: Symbol) -> _Key | str:
+        if symbol._program is not self._identity:
+            raise ValueError(f"{symbol!r} belongs to another program")
+        if isinstance(symbol._source, str):
+            return symbol._source
+        key = (symbol._source, symbol._output or "out")
+        self._used[key] = None
+        return key
+
+    def _check_new(self, name: str) -> None:
+        if not name or name.startswith("_"):
+            raise ValueError(f"a name cannot be empty or start with an underscore: {name!r}")
+        if name in self._inputs or name in self._outputs.values():
+            raise ValueError(f"the program already has a value named {name!r}")
+
+
+class _Identity:
+    """Tells one program's symbols from another's, without a cycle that would keep its weights."""
+
+
+def _resident(operand: Any, indices: bool) -> Constant | Variable:
+    if isinstance(operand, Symbol):
+        raise TypeError("sparse rows cannot be built from symbolic values; make them an input")
+    if isinstance(operand, Constant | Variable):
+        return operand
+    return Constant(as_array(operand, indices=indices))
