@@ -1,0 +1,34 @@
+from contextlib import ExitStack
+
+import pytest
+
+from harness import serve
+from ops.checks import Operators
+from ops.strategies import DEEP_EXAMPLES
+
+# AVX2 has neither VNNI nor bfloat16. Five threads split most problems unevenly.
+OTHER_PATHS = {
+    "avx2": ([], {"ONEDNN_MAX_CPU_ISA": "AVX2", "KERNELSERVE_ISA": "avx2"}),
+    "baseline": ([], {"ONEDNN_MAX_CPU_ISA": "SSE41", "KERNELSERVE_ISA": "baseline"}),
+    "1 thread": (["--threads", "1"], {}),
+    "5 threads": (["--threads", "5"], {}),
+}
+
+
+@pytest.fixture(scope="session")
+def everywhere(server):
+    """The operators on this CPU's best code path and on each of the others."""
+    with ExitStack() as stack:
+        others = {
+            path: stack.enter_context(serve(*flags, env=env))
+            for path, (flags, env) in OTHER_PATHS.items()
+        }
+        yield Operators({"default": server, **others})
+
+
+@pytest.fixture(scope="session")
+def ops(server, request):
+    """The operators on the best code path alone, except in a deep run."""
+    if DEEP_EXAMPLES:
+        return request.getfixturevalue("everywhere")
+    return Operators({"default": server})

@@ -1,0 +1,145 @@
+"""NaN, infinity, rounding, empty tensors: the values on which fast kernels part from NumPy."""
+
+import numpy as np
+import pytest
+
+from ops.checks import assert_identical
+from ops.values import ACTIVATIONS, BINARY, FLOATS, UNARY, Normal, edge_values
+
+HALVES = ["bfloat16", "float16"]
+
+
+def poisoned(shape, *places, dtype="float32"):
+    """Ordinary numbers, with NaN, infinity and minus infinity at the given places."""
+    array = Normal(shape, dtype).sample(np.random.default_rng(0))
+    for place, value in zip(places, [np.nan, np.inf, -np.inf], strict=False):
+        array[place] = value
+    return array
+
+
+def around_ties(dtype):
+    """The float32 midpoints of neighbouring normal numbers of `dtype`, and their own neighbours."""
+    first, infinity = np.array([2.0**-14, np.inf], dtype).view("uint16")
+    numbers = np.arange(first, infinity, dtype="uint16").view(dtype).astype("float64")
+    ties = (numbers + np.diff(numbers, append=2 * numbers[-1] - numbers[-2]) / 2).astype("float32")
+    near = [ties, np.nextafter(ties, 0), np.nextafter(ties, np.inf)]
+    return np.concatenate([*near, -ties])
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("op", BINARY)
+def test_nan_and_infinity_pass_through_binary_operators(everywhere, op, dtype):
+    x, y = np.meshgrid(edge_values(dtype), edge_values(dtype))
+    everywhere.check(op, {"x": x, "y": y}, calls=1)
+    everywhere.check(op, {"x": x[:1], "y": y[:, :1]}, calls=1)
+
+
+@pytest.mark.parametrize("op", UNARY)
+def test_nan_and_infinity_pass_through_unary_operators(everywhere, op):
+    x = edge_values()[1:] if op == "relu" else edge_values()
+    everywhere.check(op, {"x": np.tile(x, 5)}, calls=1)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("activation", [None, *ACTIVATIONS[1:]])
+def test_nan_and_infinity_pass_through_fused_activations(everywhere, activation, dtype):
+    x = poisoned((19, 6), (1, 0), (7, 5), (18, 2), dtype=dtype)
+    attrs = {"activation": activation}
+    everywhere.check("add", {"x": x, "y": 1}, attrs, calls=1)
+    everywhere.check("matmul", {"x": x, "y": Normal((6, 70), dtype)}, attrs, calls=1)
+
+
+def test_zero_times_infinity_is_nan(everywhere):
+    edges, zeros = edge_values().reshape(3, 3), np.zeros((3, 3), "float32")
+    everywhere.check("axpy", {"x": edges, "y": zeros}, {"alpha": 0}, calls=1)
+    everywhere.check("matmul", {"x": zeros, "y": edges}, calls=1)
+
+
+@pytest.mark.parametrize("width", [3, 33, 5000])
+@pytest.mark.parametrize(
+    ("op", "attrs"),
+    [
+        ("softmax", {}),
+        ("softmax", {"axis": 0}),
+        ("layer_norm", {}),
+        ("reduce_sum", {"axis": 0}),
+        ("reduce_mean", {"axis": 1}),
+    ],
+)
+def test_nan_and_infinity_spoil_only_their_own_row(everywhere, op, attrs, width):
+    x = poisoned((6, width), (0, -1), (2, 0), (4, 1))
+    everywhere.check(op, {"x": x}, attrs, calls=1)
+
+
+def test_softmax_of_a_fully_masked_row_is_nan(everywhere):
+    x = np.array([[-np.inf] * 3, [-np.inf, 0, -np.inf], [-3e38, 3e38, 3e38]], "float32")
+    everywhere.check("softmax", {"x": x}, calls=1)
+
+
+def test_cross_entropy_ignores_masked_classes_and_keeps_nan(everywhere):
+    logits = poisoned((5, 20), (0, 3), (1, 4), (2, 5))
+    everywhere.check("softmax_cross_entropy", {"logits": logits, "labels": [0] * 5}, calls=1)
+    logits = np.array([np.nan, 1e30, -1e30, 1e30, -1e30], "float32")
+    everywhere.check("sigmoid_cross_entropy", {"logits": logits, "labels": [1, 0, 0, 1, 1]})
+
+
+def test_nan_spoils_only_its_own_sequence_and_padding_is_never_read(everywhere):
+    x = poisoned((4, 3, 5), (1, 0, 2))
+    x[2:, 1] = np.nan
+    weights = {"weight_x": Normal((5, 68), spread=0.4), "weight_h": Normal((17, 68), spread=0.2)}
+    everywhere.check("lstm", {"x": x, **weights, "lengths": [3, 2, 4]})
+
+
+@pytest.mark.parametrize("dtype", HALVES)
+def test_results_round_to_nearest_even(everywhere, dtype):
+    x = around_ties(dtype)
+    with np.errstate(over="ignore"):
+        rounded = x.astype(dtype)
+    everywhere.gives("cast", {"x": x}, {"dtype": dtype}, out=rounded)
+    everywhere.gives("multiply", {"x": x, "y": 1}, {"out_dtype": dtype}, out=rounded)
+    column = {"x": x[::37, None], "y": [[1]]}
+    everywhere.gives("matmul", column, {"out_dtype": dtype}, out=rounded[::37, None])
+
+
+@pytest.mark.parametrize("dtype", HALVES)
+def test_every_half_precision_number_widens_exactly(everywhere, dtype):
+    x = np.arange(2**16, dtype="uint16").view(dtype)
+    with np.errstate(invalid="ignore"):
+        wide = x.astype("float32")
+        kept = ~(abs(wide) < np.finfo("float32").tiny)
+    everywhere.gives("cast", {"x": x[kept]}, {"dtype": "float32"}, out=wide[kept])
+
+
+@pytest.mark.parametrize("dtype", HALVES)
+def test_rounding_keeps_every_nan_a_nan(everywhere, dtype):
+    x = np.array([0x7F800001, 0x7FFFFFFF, 0xFFFFFFFF, 0xFF800001] * 9, "uint32").view("float32")
+    everywhere.gives("cast", {"x": x}, {"dtype": dtype}, out=np.full(36, np.nan, dtype))
+
+
+@pytest.mark.parametrize("dtype", HALVES)
+def test_half_precision_sums_accumulate_in_float32(everywhere, dtype):
+    ones, total = np.ones((3072, 2), dtype), np.full(2, 3072, dtype)
+    rows = {"rows": np.zeros(3072, "int64"), "values": ones, "height": 1}
+    zeros = np.zeros((1, 2), dtype)
+    everywhere.gives("reduce_sum", {"x": ones}, {"axis": 0}, out=total)
+    everywhere.gives("matmul", {"x": ones[:, 0], "y": ones}, out=total)
+    everywhere.gives("add_grad", {"x": ones, "y": ones[0], "grad_out": ones}, grad_y=total)
+    everywhere.gives("axpy", {"x": rows, "y": zeros}, out=total[None])
+    everywhere.gives("sum", {"xs": [zeros, rows]}, out=total[None])
+    everywhere.gives("sum", {"xs": [ones[0]] * 300}, out=np.full(2, 300, dtype))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "int8"])
+def test_an_empty_sum_is_zero_and_not_an_earlier_result(everywhere, dtype):
+    for inner in 3, 0:
+        inputs = {"x": Normal((33, inner), dtype), "y": Normal((inner, 70), dtype)}
+        everywhere.check("mul", inputs)
+        fused = {**inputs, "bias": Normal((70,)), "residual": Normal((33, 70))}
+        everywhere.check("matmul", fused, {"activation": "sigmoid"}, resident=["y"])
+
+
+def test_a_huge_empty_tensor_costs_nothing(ops):
+    x = np.empty((2**40, 0), "float32")
+    for op, others in ("add", {"y": 1}), ("softmax", {}), ("exp", {}), ("layer_norm", {}):
+        for where, got in ops.call(op, {"x": x, **others}).items():
+            assert_identical(got["out"], x, where)

@@ -1,0 +1,106 @@
+"""mul and matmul in floating point."""
+
+import pytest
+from hypothesis import strategies as st
+
+from ops.strategies import (
+    activations,
+    broadcastable_to,
+    examples,
+    matmul_shapes,
+    mostly,
+    mul_shapes,
+    number_dtypes,
+    out_dtypes,
+    some_of,
+)
+from ops.values import ACTIVATIONS, Normal
+
+DTYPES = ["float32", "bfloat16"]
+
+# M, K, N around tiles of 16 and 128 rows and of 64 and 96 columns, and with long inner sizes.
+TILED = [
+    (1, 300, 1000),
+    (15, 33, 63),
+    (16, 64, 64),
+    (17, 65, 65),
+    (31, 1, 95),
+    (33, 2, 96),
+    (127, 31, 97),
+    (128, 32, 193),
+    (129, 129, 191),
+    (300, 257, 200),
+    (1100, 40, 1),
+    (7, 5001, 70),
+    (1, 70001, 1),
+    (2100, 3, 5),
+]
+
+
+@examples(150)
+def test_matmul_matches_numpy(ops, data):
+    x_shape, y_shape, shape, attrs = data.draw(matmul_shapes())
+    dtype = data.draw(number_dtypes)
+    dtypes = mostly(dtype, number_dtypes)
+    inputs = {"x": Normal(x_shape, dtype), "y": Normal(y_shape, data.draw(dtypes), spread=0.2)}
+    for name in data.draw(some_of(["bias", "residual"])):
+        usual = shape[-1:] if name == "bias" else shape
+        inputs[name] = Normal(
+            data.draw(st.just(usual) | broadcastable_to(shape)), data.draw(dtypes)
+        )
+    attrs |= {"activation": data.draw(activations), "out_dtype": data.draw(out_dtypes)}
+    ops.check("matmul", inputs, attrs, resident=data.draw(some_of(list(inputs))))
+
+
+@examples(60)
+def test_mul_matches_numpy(ops, data):
+    x_shape, y_shape, attrs = data.draw(mul_shapes())
+    dtype = data.draw(number_dtypes)
+    y = Normal(y_shape, data.draw(mostly(dtype, number_dtypes)), spread=0.1)
+    attrs["out_dtype"] = data.draw(out_dtypes)
+    resident = data.draw(some_of(["x", "y"]))
+    ops.check("mul", {"x": Normal(x_shape, dtype), "y": y}, attrs, resident=resident)
+
+
+def test_operands_may_be_bare_lists_and_numbers(ops):
+    ops.check("matmul", {"x": [[1, 2], [3, 4]], "y": [0.5, -1], "bias": 2, "residual": [1, 0]})
+    halves = {"x": Normal((3, 2), "bfloat16"), "y": Normal((2, 2), "bfloat16")}
+    ops.check("matmul", {**halves, "bias": [0.1, 0.2], "residual": 0.5})
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("m", "k", "n"), TILED)
+def test_product_is_right_across_tiles(everywhere, m, k, n, dtype):
+    plain = {"x": Normal((m, k), dtype), "y": Normal((k, n), dtype, spread=k**-0.5)}
+    fused = {**plain, "bias": Normal((n,)), "residual": Normal((m, n), dtype)}
+    turned = {"x": Normal((k, m), dtype), "y": Normal((n, k), dtype, spread=k**-0.5)}
+    both = {"transpose_x": True, "transpose_y": True}
+    everywhere.check("mul", plain, calls=1)
+    everywhere.check("matmul", fused, {"activation": "swish"}, resident=["y"], calls=1)
+    everywhere.check("matmul", turned, both, resident=["y"] * (m % 2), calls=1)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    ("x", "y", "addend"),
+    [
+        ((2, 6, 37, 32), (2, 6, 32, 37), (2, 1, 1, 37)),
+        ((3, 1, 130, 9), (2, 9, 100), (130, 1)),
+        ((5, 27, 40), (40, 100), (27, 100)),
+        ((20, 17), (7, 17, 70), (7, 20, 70)),
+        ((500, 2, 3), (500, 3, 2), ()),
+    ],
+    ids=str,
+)
+def test_batches_broadcast_with_any_bias_and_residual(everywhere, x, y, addend, dtype):
+    inputs = {"x": Normal(x, dtype), "y": Normal(y, dtype, spread=0.2)}
+    inputs |= {"bias": Normal(addend), "residual": Normal(addend, dtype)}
+    everywhere.check("matmul", inputs, {"activation": "tanh"}, calls=1)
+    everywhere.check("matmul", inputs, resident=["y"], calls=1)
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_activation_comes_after_the_bias_and_before_the_residual(everywhere, activation):
+    inputs = {"x": Normal((19, 20)), "y": Normal((20, 101))}
+    inputs |= {"bias": Normal((101,)), "residual": Normal((19, 101))}
+    everywhere.check("matmul", inputs, {"activation": activation}, calls=1)
