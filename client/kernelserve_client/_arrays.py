@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ._values import Tensor
-from ._wire import NUMPY_DTYPES, WireError, from_array
+from ._wire import NUMPY_DTYPES, WireError, from_array, read_tensor, to_array
 
 # Dtypes that the wire lacks, but whose every value fits one that it has.
 _WIDER = {"int16": "int32", "uint16": "int32", "uint32": "int64"}
@@ -34,6 +34,11 @@ def as_tensor(value: object) -> Tensor:
         except WireError:
             pass  # It may yet be widened.
     return from_array(as_array(value))
+
+
+def as_dtype(numbers: object, dtype: str) -> NDArray[Any]:
+    """Bare numbers as an array of `dtype`. Integers must fit exactly."""
+    return to_array(read_tensor({"dtype": dtype, "data": as_list(numbers)}))
 
 
 def as_list(value: object) -> Any:

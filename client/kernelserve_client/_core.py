@@ -11,10 +11,9 @@ import os
 from collections.abc import Callable, Coroutine, Mapping, Sequence
 from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar, cast, overload
 
-import numpy as np
 from numpy.typing import NDArray
 
-from ._arrays import as_tensor, is_bare
+from ._arrays import as_dtype, as_tensor, is_bare
 from ._calls import IF_ABSENT, STATE, Call, path_of, read, upload, write_headers
 from ._errors import refusal
 from ._gradients import OperatorsWithGradients
@@ -25,7 +24,7 @@ from ._results import Result, read_resident
 from ._transport import Request, Transport
 from ._values import CONSTANT_PREFIX
 from ._waits import Waiting
-from ._wire import NUMPY_DTYPES, pack, unpack
+from ._wire import pack, unpack
 
 DEFAULT_URL = "http://127.0.0.1:8000"
 
@@ -207,7 +206,7 @@ class Core(OperatorsWithGradients[R]):
     @_operation
     def _assign(self, variable: Variable, value: Any) -> Waiting[None]:
         if is_bare(value):
-            value = np.asarray(value, NUMPY_DTYPES[variable.dtype])
+            value = as_dtype(value, variable.dtype)
         variable._attach((yield from self._store(variable.name, value)))
 
     @_operation

@@ -62,17 +62,17 @@ def _calls(ks: Client) -> list[tuple[str, Callable[[], Result]]]:
     generator = np.random.default_rng(0)
 
     def random(*shape: int) -> NDArray[np.float32]:
-        return generator.standard_normal(shape, np.float32) / 16
+        return generator.normal(0, 0.05, shape).astype(np.float32)
 
     x, activations, table = random(8, 768), random(128, 768), random(1000, 128)
     weight, bias = ks.put(random(768, 3072)), ks.put(random(3072))
-    recurrent = [ks.put(random(*shape)) for shape in ((256, 1024), (256, 1024), (1024,), (768,))]
+    weight_x, weight_h = ks.put(random(256, 1024)), ks.put(random(256, 1024))
     rows = SparseRows(generator.integers(0, 1000, 256), random(256, 128), height=1000)
     variable = ks.variable("table", table)
     return [
         (
             "50 steps, width 256, peepholes",
-            partial(ks.lstm, random(50, 256), *recurrent, lengths=[30, 15, 5]),
+            partial(ks.lstm, random(50, 256), weight_x, weight_h, peepholes=random(768)),
         ),
         ("[8, 768] by [768, 3072]", partial(ks.mul, x, weight)),
         ("both gradients of that", partial(ks.mul_grad, x, weight, random(8, 3072))),
