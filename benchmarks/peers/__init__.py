@@ -1,0 +1,21 @@
+"""The peers. Each module runs in its peer's own environment, never in the project's."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from benchmarks.cases import Arrays, Case
+
+
+@dataclass
+class Job:
+    """What a peer needs to run a case."""
+
+    case: Case
+    arrays: Arrays
+    threads: int
+    model: Path  # the case as an ONNX file
+    port: int = 0  # of the server, for a peer that is called over HTTP
+
+    @property
+    def inputs(self) -> Arrays:
+        return {name: self.arrays[name] for name in self.case.inputs}

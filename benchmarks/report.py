@@ -1,0 +1,103 @@
+"""What the suites find, and its Markdown."""
+
+import os
+import platform
+import textwrap
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from benchmarks.timing import Series
+
+Row = dict[str, str]
+# For each row, each contender's samples.
+Results = dict[str, dict[str, Series]]
+
+LEGEND = (
+    "A timing reads `median (p99, spread)`, in microseconds unless its table says otherwise. "
+    "The spread is the range of the rounds' medians as a share of the median."
+)
+
+
+@dataclass
+class Target:
+    measure: str
+    goal: str
+    found: str
+    met: bool
+
+
+@dataclass
+class Section:
+    title: str
+    method: str
+    tables: list[list[Row]]
+    targets: list[Target] = field(default_factory=list)
+    charted: Results = field(default_factory=dict)
+
+
+def at_least(measure: str, ratio: float, goal: float) -> Target:
+    return Target(measure, f"at least {goal:g}x", times(ratio), ratio >= goal)
+
+
+def at_most(measure: str, ratio: float, goal: float) -> Target:
+    return Target(measure, f"at most {goal:g}x", times(ratio), ratio <= goal)
+
+
+def times(ratio: float) -> str:
+    return f"{ratio:.2f}x"
+
+
+def number(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.1f}"
+
+
+def timings(series: Mapping[str, Series], unit: float = 1) -> Row:
+    return {
+        name: f"{number(one.median / unit)} ({number(one.p99 / unit)}, {one.spread:.0%})"
+        for name, one in series.items()
+    }
+
+
+def table(rows: Sequence[Row]) -> str:
+    columns = list(dict.fromkeys(column for row in rows for column in row))
+    lines = [columns, ["---"] * len(columns)]
+    lines += [[row.get(column, "-") for column in columns] for row in rows]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def markdown(setting: Row, sections: Sequence[Section]) -> str:
+    targets = [
+        {
+            "Measure": target.measure,
+            "Target": target.goal,
+            "Measured": target.found,
+            "Result": "met" if target.met else "**missed**",
+        }
+        for section in sections
+        for target in section.targets
+    ]
+    facts = [{"Setting": name, "Value": value} for name, value in setting.items()]
+    blocks = ["## Setting", table(facts), _wrap(LEGEND)]
+    if targets:
+        blocks += ["## Targets", table(targets)]
+    for section in sections:
+        blocks += [f"## {section.title}", _wrap(section.method)]
+        blocks += [table(rows) for rows in section.tables if rows]
+    return "\n\n".join(blocks) + "\n"
+
+
+def hardware(info: Mapping[str, Any]) -> str:
+    cpu = dict(
+        (part.strip() for part in line.split(":", 1))
+        for line in Path("/proc/cpuinfo").read_text().splitlines()
+        if ":" in line
+    )
+    name = cpu.get("model name", platform.machine())
+    family = f"family {cpu.get('cpu family', '?')}, model {cpu.get('model', '?')}"
+    return f"{len(os.sched_getaffinity(0))} CPUs of {name} ({family}), {info['isa']}"
+
+
+def _wrap(text: str) -> str:
+    return textwrap.fill(" ".join(text.split()), 100, break_on_hyphens=False)

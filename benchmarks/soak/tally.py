@@ -1,0 +1,44 @@
+"""Makes calls, checks their answers and counts how they ended."""
+
+import sys
+from collections import Counter
+from typing import Any
+
+import numpy as np
+
+from benchmarks import reference
+from benchmarks.cases import Case
+from kernelserve_client import AsyncClient, KernelserveError
+
+RIGHT, WRONG, REFUSED = "right", "wrong", "refused with 429"
+MOST_COMPLAINTS = 10
+
+
+class Tally(Counter[str]):
+    async def call(
+        self, client: AsyncClient, case: Case, inputs: dict[str, Any], wanted: np.ndarray
+    ) -> None:
+        try:
+            result = await client.call(case.op, inputs, case.attrs, [case.output])
+            reference.check(case.name, result[case.output], wanted, case.dtype)
+        except reference.WrongAnswerError as error:
+            self._complain(WRONG, str(error))
+        except KernelserveError as error:
+            if error.status == 429:
+                self[REFUSED] += 1
+            else:
+                self._complain(f"failed with {error.status or 'no reply'}", f"{case.name}: {error}")
+        else:
+            self[RIGHT] += 1
+
+    def only(self, *endings: str) -> bool:
+        """Whether each of these endings came up, and no other."""
+        return self.keys() == set(endings)
+
+    def __str__(self) -> str:
+        return ", ".join(f"{count:,} {ending}" for ending, count in self.most_common())
+
+    def _complain(self, ending: str, message: str) -> None:
+        self[ending] += 1
+        if self[ending] <= MOST_COMPLAINTS:
+            print(message, file=sys.stderr)

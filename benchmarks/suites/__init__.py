@@ -1,0 +1,31 @@
+"""A suite measures the selected rows, and returns its section of the report if there were any."""
+
+from collections.abc import Callable
+
+from benchmarks.bench import Bench
+from benchmarks.report import Section
+from benchmarks.suites import (
+    batching,
+    bfloat16,
+    broadcast,
+    cold,
+    kernels,
+    memory,
+    minilm,
+    ragged,
+    roundtrip,
+    sparse,
+)
+
+SUITES: dict[str, Callable[[Bench], Section | None]] = {
+    "roundtrip": roundtrip.run,
+    "kernels": kernels.run,
+    "ragged": ragged.run,
+    "minilm": minilm.run,
+    "batching": batching.run,
+    "sparse": sparse.run,
+    "memory": memory.run,
+    "broadcast": broadcast.run,
+    "bfloat16": bfloat16.run,
+    "cold": cold.run,
+}

@@ -1,0 +1,91 @@
+"""Runs code in a peer's environment: `Worker` is the near end, and this module's main the far."""
+
+import importlib.metadata
+import pkgutil
+import statistics
+import sys
+from collections.abc import Callable, Mapping
+from multiprocessing import Pipe
+from multiprocessing.connection import Connection
+from typing import Any
+
+import numpy as np
+
+from benchmarks import environments, reference
+from benchmarks.processes import Process
+from benchmarks.timing import Timed, sample
+
+# The ways in which a peer can be set up for one job. None at all means that it lacks the operator.
+Variants = dict[str, Callable[[], Timed]]
+
+TRIALS = 2  # of each variant, so that one burst of noise cannot cost a peer its best set-up
+
+
+class Worker(Process):
+    def __init__(self, environment: str, env: Mapping[str, str] | None = None) -> None:
+        self._pipe, theirs = Pipe()
+        with theirs:
+            command = [environments.python(environment), "-m", __name__, theirs.fileno()]
+            super().__init__(command, env, pass_fds=[theirs.fileno()])
+
+    def call(self, function: str, *args: Any) -> Any:
+        """Calls "module:function" over there."""
+        return self._ask("call", function, *args)
+
+    def tune(self, variants: str, job: Any, wanted: np.ndarray, seconds: float) -> str | None:
+        """Checks and times each of `variants(job)`, keeps the fastest and returns its name."""
+        return self._ask("tune", variants, job, wanted, seconds)
+
+    def sample(self, seconds: float) -> list[float]:
+        return self._ask("sample", seconds)
+
+    def versions(self, *packages: str) -> dict[str, str]:
+        return self._ask("versions", *packages)
+
+    def _ask(self, *request: Any) -> Any:
+        try:
+            self._pipe.send(request)
+            return self._pipe.recv()
+        except (EOFError, ConnectionError):
+            raise self.failure("failed") from None
+
+
+class _FarEnd:
+    _fastest: Timed | None = None
+
+    def call(self, function: str, *args: Any) -> Any:
+        return pkgutil.resolve_name(function)(*args)
+
+    def tune(self, function: str, job: Any, wanted: np.ndarray, seconds: float) -> str | None:
+        # One variant lives at a time, since each may have a pool of spinning threads.
+        self._fastest = None
+        variants: Variants = self.call(function, job)
+
+        def trial(name: str) -> float:
+            timed = variants[name]()
+            reference.check(f"{function} ({name})", timed()[1], wanted)
+            return statistics.median(sample(timed, seconds))
+
+        if not variants:
+            return None
+        _, best = min((trial(name), name) for _ in range(TRIALS) for name in variants)
+        self._fastest = variants[best]()
+        return best
+
+    def sample(self, seconds: float) -> list[float]:
+        assert self._fastest is not None
+        return sample(self._fastest, seconds)
+
+    def versions(self, *packages: str) -> dict[str, str]:
+        return {package: importlib.metadata.version(package) for package in packages}
+
+
+def _serve(pipe: Connection) -> None:
+    far_end = _FarEnd()
+    while True:
+        method, *args = pipe.recv()
+        pipe.send(getattr(far_end, method)(*args))
+
+
+if __name__ == "__main__":
+    _serve(Connection(int(sys.argv[1])))
