@@ -104,9 +104,10 @@ class Server:
 
 
 @contextlib.contextmanager
-def serve(*flags, env=None, port=0, wait=True):
+def serve(*flags, env=None, port=0, wait=True, program=None):
     """Run `kernelserve serve`. It is listening on entry and, unless `wait` is false, ready."""
-    command = [sys.executable, "-m", "kernelserve", "serve", "--port", str(port), *map(str, flags)]
+    program = program or [sys.executable, "-m", "kernelserve"]
+    command = [str(word) for word in (*program, "serve", "--port", port, *flags)]
     with tempfile.NamedTemporaryFile(suffix=".log") as log:
         process = subprocess.Popen(
             command, stdout=log, stderr=subprocess.STDOUT, env=os.environ | (env or {})

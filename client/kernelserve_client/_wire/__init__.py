@@ -6,7 +6,8 @@ lists, and `read_value` turns one of those into a checked value.
 """
 
 from .arrays import NUMPY_DTYPES, constant_name, from_array, parse_dtype, to_array
-from .errors import TooLarge, Unreadable, WireError
+from .errors import TooLarge, Unreadable, WireError, brief
+from .forms import Annotated, Elements
 from .json_format import dump_json, load_json
 from .msgpack_format import count_entries, pack, unpack
 from .reader import NON_FINITE, read_tensor, read_value
@@ -14,9 +15,12 @@ from .reader import NON_FINITE, read_tensor, read_value
 __all__ = [
     "NON_FINITE",
     "NUMPY_DTYPES",
+    "Annotated",
+    "Elements",
     "TooLarge",
     "Unreadable",
     "WireError",
+    "brief",
     "constant_name",
     "count_entries",
     "dump_json",

@@ -12,7 +12,7 @@ import numpy as np
 from .._values import FLOAT_DTYPES, Tensor
 from .arrays import NUMPY_DTYPES
 from .errors import TooLarge, Unreadable
-from .msgpack_format import as_plain
+from .forms import Annotated, Elements, as_plain
 
 _BLOCK = 1 << 15  # elements that exist as Python numbers at one time
 
@@ -29,16 +29,20 @@ def load_json(body: bytes | bytearray | memoryview) -> Any:
             return msgspec.json.decode(body)
         except ValueError:
             # Slower, but it knows byte-order marks, UTF-16 and Python's bare NaN and Infinity.
-            return json.loads(bytes(body))
+            document = json.loads(bytes(body))
+            msgspec.json.encode(document)  # refuses half a surrogate pair, as the first reader does
+            return document
     except RecursionError:
         raise TooLarge("the body is nested too deeply") from None
     except ValueError as error:
         raise Unreadable(f"the body is not JSON: {error}") from None
 
 
-def _encodable(value: object) -> object:
-    if value is None or isinstance(value, str | int):
+def _encodable(value: object) -> Any:
+    if value is None or isinstance(value, str | bool):
         return value
+    if isinstance(value, int):
+        return int(value)  # msgspec refuses subclasses
     if isinstance(value, float):
         return _number(float(value))
     if isinstance(value, dict):
@@ -47,6 +51,10 @@ def _encodable(value: object) -> object:
         return [_encodable(item) for item in value]
     if isinstance(value, Tensor):
         return {"dtype": value.dtype, "shape": value.shape, "data": _flat_list(value)}
+    if isinstance(value, Annotated):
+        return _encodable(value.extra) | _encodable(value.tensor)
+    if isinstance(value, Elements):
+        return _flat_list(value.tensor)
     return _encodable(as_plain(value))
 
 

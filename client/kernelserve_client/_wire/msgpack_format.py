@@ -12,10 +12,10 @@ from collections.abc import Iterator
 from typing import Any
 
 import msgpack
-import numpy as np
 
-from .._values import Ref, Sparse, Tensor, TensorSpec
+from .._values import Tensor
 from .errors import TooLarge, Unreadable, WireError
+from .forms import Annotated, as_plain
 
 _LARGE_DATA = 32 << 10  # a copy of less is cheaper than a buffer of its own
 _LARGE_BODY = 256 << 10  # a copy of less is cheaper than a scan in Python
@@ -31,7 +31,9 @@ def pack(message: object) -> list[bytes | memoryview]:
     """The message as buffers to send in order. Large tensors' data are among them, uncopied."""
     lifted: list[memoryview] = []
 
-    def as_map(value: object) -> object:
+    def as_map(value: object) -> Any:
+        if type(value) is Annotated:
+            return value.extra | as_map(value.tensor)
         if type(value) is not Tensor:
             return as_plain(value)
         if len(value.data) < _LARGE_DATA:
@@ -54,22 +56,6 @@ def pack(message: object) -> list[bytes | memoryview]:
         buffers += (head, data)
         offset += len(head) + len(data)
     return [*buffers, tail] if tail else buffers
-
-
-def as_plain(value: object) -> object:
-    """The map or scalar that stands for a value other than a tensor, in either format."""
-    if isinstance(value, Ref):
-        fields = {"ref": value.name, "tensor": value.tensor, "epoch": value.epoch}
-        return {key: field for key, field in fields.items() if field is not None}
-    if isinstance(value, Sparse):
-        return {"rows": value.rows, "values": value.values, "height": value.height}
-    if isinstance(value, TensorSpec):
-        return {"dtype": value.dtype, "shape": value.shape}
-    if isinstance(value, np.generic):
-        return value.item()
-    if isinstance(value, int):
-        raise WireError("an integer must fit in 64 bits")
-    raise WireError(f"cannot send a value of type {type(value).__name__}")
 
 
 def _data_header(offset: int, size: int) -> bytes:
@@ -161,7 +147,7 @@ _EXTENSIONS = frozenset((*range(0xC7, 0xCA), *range(0xD4, 0xD9)))
 def _headers(body: memoryview) -> Iterator[tuple[str, int, int, int]]:
     """Kind, position, position of the content and size, for each token that states a size."""
     position = 0
-    expected = 1  # bounds the walk over a body that is many values in a row
+    expected = 1  # at most this many are still to come, which bounds a walk over junk
     while (run := _SCALARS.match(body, position)) and (header := run.end()) < len(body):
         first = body[header]
         if first in _EXTENSIONS:

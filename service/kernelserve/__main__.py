@@ -1,0 +1,5 @@
+import sys
+
+from kernelserve.cli import main
+
+sys.exit(main())

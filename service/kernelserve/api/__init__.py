@@ -1,0 +1,1 @@
+"""The ASGI application: bytes to a request, and a result to bytes. No arithmetic."""

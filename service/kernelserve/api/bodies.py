@@ -1,0 +1,108 @@
+"""Receives a body within the limits, however it is framed or compressed."""
+
+from __future__ import annotations
+
+import asyncio
+import zlib
+from typing import TYPE_CHECKING
+
+from kernelserve.errors import ServiceError
+from kernelserve.runtime.buffers import allocate
+
+from .extensions import RECEIVE_INTO
+from .formats import Body
+
+if TYPE_CHECKING:
+    from .exchange import Exchange
+
+# A body this small is always let in, so that a few large uploads cannot shut out every caller.
+_SMALL_BODY = 64 << 10
+_INFLATE_STEP = 1 << 20  # a few milliseconds of the event loop
+_GZIP_MAGIC = b"\x1f\x8b"
+_COMPRESSED = (b"gzip", b"x-gzip", b"deflate")
+
+
+async def read_body(exchange: Exchange) -> Body:
+    """The whole body, decompressed. A large one is writable, and starts aligned."""
+    encoding = exchange.headers.get(b"content-encoding", b"").lower()
+    if encoding and encoding != b"identity" and encoding not in _COMPRESSED:
+        raise ServiceError(
+            "unsupported_media_type",
+            f"Content-Encoding must be gzip or deflate, but is {encoding[:40].decode('latin-1')!r}",
+        )
+    length = int(exchange.headers.get(b"content-length", b"0")[-20:])
+    _hold(exchange, length, length)
+    try:
+        if length > _SMALL_BODY and (receive_into := exchange.extensions.get(RECEIVE_INTO)):
+            body: Body = allocate(length)
+            await receive_into(body)
+        else:
+            body = await _gather(exchange, length)
+    except TimeoutError:
+        raise ServiceError("request_timeout", "the upload stalled (io_timeout)") from None
+    except ConnectionError:
+        raise ServiceError("caller_gone", "the caller left during the upload") from None
+    # No document in either format starts as gzip does, so a forgotten header does no harm.
+    if encoding in _COMPRESSED or body[:2] == _GZIP_MAGIC:
+        return await _inflate(exchange, memoryview(body))
+    return body
+
+
+async def _gather(exchange: Exchange, held: int) -> Body:
+    gathered = bytearray()
+    while True:
+        message = await exchange.receive()
+        if message["type"] != "http.request":
+            raise ConnectionResetError
+        piece: bytes = message.get("body", b"")
+        size = len(gathered) + len(piece)
+        if size > held:
+            _hold(exchange, size - held, size)
+            held = size
+        last = not message.get("more_body")
+        if last and not gathered:
+            return piece
+        gathered += piece
+        if last:
+            return memoryview(gathered)
+
+
+async def _inflate(exchange: Exchange, compressed: memoryview) -> memoryview:
+    body = bytearray()
+    inflater = None
+    try:
+        for start in range(0, len(compressed), _SMALL_BODY):
+            data: Body = compressed[start : start + _SMALL_BODY]
+            while data:
+                if inflater is None or inflater.eof:  # gzip files may be joined end to end
+                    inflater = zlib.decompressobj(32 + zlib.MAX_WBITS)  # a gzip or a zlib header
+                piece = inflater.decompress(data, _INFLATE_STEP)
+                _hold(exchange, len(piece), len(body) + len(piece))
+                body += piece
+                data = inflater.unused_data if inflater.eof else inflater.unconsumed_tail
+                await asyncio.sleep(0)
+    except zlib.error as error:
+        raise ServiceError("unreadable", f"the body is not gzip or deflate: {error}") from None
+    if inflater is None or not inflater.eof:
+        raise ServiceError("unreadable", "the compressed body is cut short")
+    return memoryview(body)
+
+
+def _hold(exchange: Exchange, more: int, body_size: int) -> None:
+    """Count `more` bytes as in flight, for a body that has reached `body_size`."""
+    service = exchange.service
+    settings = service.settings
+    if body_size > settings.max_body_bytes:
+        raise _too_large("max_body_bytes", settings.max_body_bytes)
+    if service.bytes_in_flight + more > settings.max_in_flight_bytes:
+        if exchange.held + more > settings.max_in_flight_bytes:
+            raise _too_large("max_in_flight_bytes", settings.max_in_flight_bytes)
+        if body_size > _SMALL_BODY:
+            raise ServiceError(
+                "overloaded", "other requests hold too many bytes (max_in_flight_bytes); try again"
+            )
+    exchange.hold(more)
+
+
+def _too_large(setting: str, limit: int) -> ServiceError:
+    return ServiceError("too_large", f"the body is larger than {int(limit)} bytes ({setting})")

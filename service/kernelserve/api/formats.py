@@ -1,0 +1,129 @@
+"""The two body formats: choosing one from the headers, and reading it within the limits."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import functools
+import gc
+import math
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+from kernelserve.errors import ServiceError
+from kernelserve.settings import Settings
+from kernelserve_client import _wire
+from kernelserve_client._values import Sparse, Tensor
+
+T = TypeVar("T")
+Body = bytes | memoryview
+
+JSON = b"application/json"
+MSGPACK = b"application/msgpack"
+_MSGPACK_NAMES = (MSGPACK, b"application/vnd.msgpack", b"application/x-msgpack")
+_UNTYPED = (b"", b"application/x-www-form-urlencoded")  # the second is a bare `curl -d`
+
+# Python spends time on each entry of a list. Past this many, it does so off the event loop, and for
+# one request at a time, so that health checks answer and only one set of objects is being built.
+_MANY_ENTRIES = 1 << 15
+_FEW_BYTES = 256 << 10
+_JSON_BYTES_PER_ELEMENT = 24
+_slow_lane = ThreadPoolExecutor(1, thread_name_prefix="codec")
+
+
+@functools.lru_cache(maxsize=64)
+def negotiate(content_type: bytes, accept: bytes) -> tuple[bytes | None, bytes]:
+    """The request's format, or None if it is not one of ours, and the reply's."""
+    media_type = content_type.partition(b";")[0].strip().lower()
+    sent = JSON if media_type in _UNTYPED else _format_named(media_type)
+    wishes = {sent or JSON: 0.0}  # first, so that it wins a tie
+    for wish in accept.lower().split(b","):
+        name, _, parameters = wish.partition(b";")
+        if wanted := _format_named(name.strip()):
+            wishes[wanted] = 1.0
+            with contextlib.suppress(ValueError):
+                wishes[wanted] = float(parameters.partition(b"q=")[2])
+    return sent, max(wishes, key=wishes.__getitem__)
+
+
+def _format_named(media_type: bytes) -> bytes | None:
+    if media_type == JSON or media_type.endswith(b"+json"):
+        return JSON
+    return MSGPACK if media_type in _MSGPACK_NAMES else None
+
+
+async def decode(body: Body, sent_as: bytes, settings: Settings, read: Callable[[Any], T]) -> T:
+    """What `read` makes of the body's document."""
+    few = min(_MANY_ENTRIES, settings.max_list_entries)
+    if len(body) <= min(_FEW_BYTES, settings.max_list_entries) or (
+        sent_as is MSGPACK and _wire.count_entries(body, few) <= few
+    ):
+        return read(load(body, sent_as, settings.max_nesting))
+    return await off_the_loop(lambda: read(_load_counted(body, sent_as, settings)))
+
+
+def off_the_loop(work: Callable[[], T]) -> asyncio.Future[T]:
+    return asyncio.get_running_loop().run_in_executor(_slow_lane, work)
+
+
+def load(body: Body, sent_as: bytes, max_nesting: int) -> Any:
+    if not body:
+        raise ServiceError("unreadable", "the body is empty")
+    try:
+        document = _wire.unpack(body) if sent_as is MSGPACK else _wire.load_json(body)
+    except _wire.TooLarge:
+        raise _too_deep(max_nesting) from None
+    except _wire.Unreadable as error:
+        raise ServiceError("unreadable", f"{error}{_hint(body[0], sent_as)}") from None
+
+    level = [document]
+    for _ in range(max_nesting):
+        level = [node for node in gc.get_referents(*level) if type(node) in (dict, list)]
+        if not level:
+            return document
+    raise _too_deep(max_nesting)
+
+
+def _load_counted(body: Body, sent_as: bytes, settings: Settings) -> Any:
+    """Count before building: a byte of body can become sixty bytes of Python objects."""
+    limit = settings.max_list_entries
+    if sent_as is MSGPACK:
+        entries = _wire.count_entries(body, limit)
+    else:
+        blocks = (bytes(body[at : at + _FEW_BYTES]) for at in range(0, len(body), _FEW_BYTES))
+        entries = sum(block.count(mark) for block in blocks for mark in (b",", b"[", b"{"))
+    if entries > limit:
+        raise ServiceError(
+            "too_large",
+            f"the body's lists and maps hold more than {limit} entries (max_list_entries); "
+            "send large tensors as binary data",
+        )
+    return load(body, sent_as, settings.max_nesting)
+
+
+def _too_deep(limit: int) -> ServiceError:
+    return ServiceError("too_large", f"the body is nested more than {limit} deep (max_nesting)")
+
+
+def _hint(first_byte: int, sent_as: bytes) -> str:
+    if sent_as is JSON and 0x80 <= first_byte <= 0x8F:
+        return ". If it is msgpack, send Content-Type: application/msgpack"
+    if sent_as is MSGPACK and first_byte == ord("{"):
+        return ". If it is JSON, send Content-Type: application/json"
+    return ""
+
+
+async def dump_json(document: object, values: Iterable[Tensor | Sparse], limit: int) -> bytes:
+    """`document` as JSON. `values` are the tensors in it, whose text must fit in `limit` bytes."""
+    tensors = (value.values if isinstance(value, Sparse) else value for value in values)
+    elements = sum(math.prod(each.shape) for each in tensors if isinstance(each, Tensor))
+    if elements <= _MANY_ENTRIES:
+        return _wire.dump_json(document)
+    if elements * _JSON_BYTES_PER_ELEMENT > limit:
+        raise ServiceError(
+            "too_large",
+            f"{elements} elements as JSON may take more than {limit} bytes (max_request_bytes); "
+            "ask for a binary reply",
+        )
+    return await off_the_loop(lambda: _wire.dump_json(document))

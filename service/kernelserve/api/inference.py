@@ -1,0 +1,257 @@
+"""The Open Inference Protocol (KServe V2) over REST, with Triton's binary tensor extension."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from time import perf_counter_ns
+from typing import Any
+
+from kernelserve.errors import ServiceError
+from kernelserve.ops import OPERATORS
+from kernelserve.runtime.messages import Call, ModelRun, Result
+from kernelserve_client import _wire
+from kernelserve_client._values import Sparse, Tensor
+from kernelserve_client._wire import brief
+
+from . import documents, formats
+from .compute import close_timing, finish_json
+from .documents import invalid, read_fields
+from .exchange import Exchange, Reply
+from .formats import JSON, Body
+from .inference_models import DATATYPES, VERSION, find_model
+
+_HEADER_LENGTH = b"inference-header-content-length"
+# Triton's own request parameters. Every other one is an attribute.
+_RESERVED = frozenset(
+    {"binary_data_output", "timeout", "priority", "sequence_id", "sequence_start", "sequence_end"}
+)
+_LIST_ENTRY = re.compile(r"(\w+?)[_.](\d{1,9})", re.ASCII)
+
+
+@dataclass(slots=True)
+class _Wishes:
+    """What a request says about its reply."""
+
+    id: str | None
+    binary: dict[str, bool]  # for each output that it names
+    binary_by_default: bool
+    timeout_us: float
+
+
+async def infer(exchange: Exchange, name: str, version: str = VERSION) -> Reply:
+    is_operator = find_model(exchange.service, name, version) is None
+    exchange.target = name
+    # Clients label this body JSON, octet-stream or nothing at all, so the label is ignored.
+    header, binary = _split(await exchange.body(), exchange.headers.get(_HEADER_LENGTH))
+
+    def read(document: Any) -> tuple[Call | ModelRun, _Wishes]:
+        try:
+            return _read_request(name, is_operator, document, binary)
+        except ServiceError as error:
+            raise error.within(name) from None
+
+    request, wishes = await formats.decode(header, JSON, exchange.service.settings, read)
+    caller = exchange.caller()
+    if wishes.timeout_us:
+        deadline = exchange.started / 1e9 + wishes.timeout_us / 1e6
+        caller.deadline = min(deadline, caller.deadline or math.inf)
+    decoded = perf_counter_ns()
+    result = await exchange.service.engine.execute(request, caller)
+    return await _reply(exchange, result, wishes, decoded)
+
+
+def _split(body: Body, header_length: bytes | None) -> tuple[Body, _BinaryData]:
+    if header_length is None:
+        return body, _BinaryData(memoryview(b""), 0)
+    if not (header_length.isdigit() and 0 < int(header_length[:20]) <= len(body)):
+        raise ServiceError(
+            "unreadable",
+            f"Inference-Header-Content-Length must be the size of the JSON that starts this body "
+            f"of {len(body)} bytes, but is {header_length[:40].decode('latin-1')!r}",
+        )
+    size = int(header_length[:20])
+    return body[:size], _BinaryData(memoryview(body), size)
+
+
+class _BinaryData:
+    """The tensors' bytes, which follow the JSON with no regard for alignment."""
+
+    def __init__(self, body: memoryview, start: int) -> None:
+        self._body = body
+        self._next = start
+        self._free = 0  # the JSON has been read, so tensors may slide down over it
+
+    @property
+    def left(self) -> int:
+        return len(self._body) - self._next
+
+    def take(self, size: Any) -> memoryview:
+        if type(size) is not int or not 0 <= size <= self.left:
+            raise _wire.WireError(
+                f"binary_data_size is {brief(size)}, but {self.left} bytes of binary data are left "
+                "after Inference-Header-Content-Length and the earlier inputs"
+            )
+        data = self._body[self._next : self._next + size]
+        self._next += size
+        if self._body.readonly:
+            return data
+        # Each input takes more than eight bytes of JSON, so there is always room for the padding.
+        aligned = self._body[self._free : self._free + size]
+        aligned[:] = data
+        self._free += size + -size % 8
+        return aligned
+
+
+def _read_request(
+    name: str, is_operator: bool, document: Any, binary: _BinaryData
+) -> tuple[Call | ModelRun, _Wishes]:
+    keys = {"id", "inputs", "outputs", "parameters", "model_name", "model_version"}
+    fields = read_fields(document, keys, "the body")
+    parameters = _parameters(fields)
+    tensors = [
+        (entry["name"], _read_input(entry, binary))
+        for entry in _entries(fields, "inputs", {"name", "datatype", "shape", "data", "parameters"})
+    ]
+    if binary.left:
+        raise invalid(f"{binary.left} bytes of binary data belong to no input")
+
+    wishes = _read_wishes(fields, parameters)
+    outputs = list(wishes.binary) or None
+    attrs = {key: value for key, value in parameters.items() if key not in _RESERVED}
+    if is_operator:
+        attrs = documents.read_attrs(name, dict(_with_lists(name, attrs)))
+        lists = {each.name for each in OPERATORS[name].inputs if each.many}
+        return Call(name, _gather(tensors, lists), attrs, outputs), wishes
+    if attrs:
+        message = f"a model takes no attributes, but parameters has {brief(list(attrs))}"
+        raise ServiceError("unknown_attribute", message)
+    return ModelRun(name, _gather(tensors, set()), outputs), wishes
+
+
+def _entries(fields: dict[str, Any], key: str, known: set[str]) -> Iterator[dict[str, Any]]:
+    entries = fields.get(key)
+    if entries is not None and type(entries) is not list:
+        raise invalid(f"{key} must be a list, but is {brief(entries)}")
+    for entry in entries or ():
+        if type(read_fields(entry, known, f"each of {key}").get("name")) is not str:
+            raise invalid(f"each of {key} needs a name")
+        for unsupported in ("shared_memory_region", "classification"):
+            if _parameters(entry).get(unsupported):
+                raise invalid(f"{brief(entry['name'])}: {unsupported} is not supported")
+        yield entry
+
+
+def _parameters(fields: dict[str, Any]) -> dict[str, Any]:
+    return documents.read_map(fields.get("parameters"), "parameters")
+
+
+def _read_input(entry: dict[str, Any], binary: _BinaryData) -> Tensor:
+    def read(size: Any) -> Tensor:
+        dtype, data = entry.get("datatype"), entry.get("data")
+        if size is not None:
+            if data is not None:
+                raise _wire.WireError("it has both data and binary_data_size")
+            data = binary.take(size)
+        elif _wire.parse_dtype(dtype)[0] == "bfloat16":
+            raise _wire.WireError("BF16 must be sent as binary data")
+        return _wire.read_tensor({"dtype": dtype, "shape": entry.get("shape"), "data": data})
+
+    place = f"input {brief(entry['name'])}"
+    return documents.checked(place, read, _parameters(entry).get("binary_data_size"))
+
+
+def _gather(tensors: list[tuple[str, Tensor]], lists: set[str]) -> dict[str, Any]:
+    """The inputs by name. A list such as xs is sent as xs_0, xs_1 and so on, or as xs repeated."""
+    inputs: dict[str, Any] = {}
+    entries: dict[str, dict[int, Tensor]] = {}
+    for name, tensor in tensors:
+        target: dict[Any, Any] = inputs
+        key: str | int = name
+        if name in lists:
+            target = entries.setdefault(name, {})
+            key = len(target)
+        elif lists and (match := _LIST_ENTRY.fullmatch(name)) and match[1] in lists:
+            target, key = entries.setdefault(match[1], {}), int(match[2])
+        if key in target:
+            raise invalid(f"input {brief(name)} is given twice")
+        target[key] = tensor
+    for name, by_index in entries.items():
+        if max(by_index) >= len(by_index):
+            raise invalid(f"the entries of {name} must be numbered from 0 without a gap")
+        inputs[name] = [by_index[index] for index in range(len(by_index))]
+    return inputs
+
+
+def _with_lists(op: str, attrs: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+    """The protocol allows only scalars as parameters, so a list may come as the text "[2, 3]"."""
+    declared = OPERATORS[op].attr_named
+    for name, value in attrs.items():
+        takes_list = name in declared and declared[name].kind in ("scale", "axes", "dims")
+        if takes_list and type(value) is str and value not in _wire.NON_FINITE:
+            text = value if value.lstrip().startswith("[") else f"[{value}]"
+            if len(text) > 1 << 20 or text.count("[") > 1 or "{" in text:
+                raise ServiceError("invalid_attribute", f"{name} must be a short, flat list")
+            try:
+                value = _wire.load_json(text.encode())
+            except _wire.WireError:
+                message = f'{name} must be a list such as "[2, 3]", but is {brief(value)}'
+                raise ServiceError("invalid_attribute", message) from None
+        yield name, value
+
+
+def _read_wishes(fields: dict[str, Any], parameters: dict[str, Any]) -> _Wishes:
+    request_id, timeout = fields.get("id"), parameters.get("timeout", 0)
+    if request_id is not None and type(request_id) is not str:
+        raise invalid(f"id must be a string, but is {brief(request_id)}")
+    if type(timeout) not in (int, float) or not 0 <= timeout < 1 << 64:
+        raise invalid(f"timeout must be a number of microseconds, but is {brief(timeout)}")
+    by_default = bool(parameters.get("binary_data_output"))
+    binary = {
+        entry["name"]: bool(_parameters(entry).get("binary_data", by_default))
+        for entry in _entries(fields, "outputs", {"name", "parameters"})
+    }
+    return _Wishes(request_id, binary, by_default, timeout)
+
+
+async def _reply(exchange: Exchange, result: Result, wishes: _Wishes, decoded: int) -> Reply:
+    executed = perf_counter_ns()
+    outputs, as_text, as_binary = [], [], []
+    for asked, value in result.outputs.items():
+        for name, tensor in _dense_parts(asked, value):
+            entry: dict[str, Any] = {
+                "name": name,
+                "datatype": DATATYPES[tensor.dtype],
+                "shape": tensor.shape,
+            }
+            if wishes.binary.get(asked, wishes.binary_by_default):
+                entry["parameters"] = {"binary_data_size": len(tensor.data)}
+                as_binary.append(tensor.data)
+            elif tensor.dtype == "bfloat16":
+                raise invalid(
+                    f"output {brief(name)} is BF16, which must be asked for as binary data"
+                )
+            else:
+                entry["data"] = _wire.Elements(tensor)
+                as_text.append(tensor)
+            outputs.append(entry)
+
+    document = {"model_name": exchange.target, "model_version": VERSION, "outputs": outputs}
+    if wishes.id is not None:
+        document["id"] = wishes.id
+    limit = exchange.service.settings.max_request_bytes
+    text = await formats.dump_json({**document, "parameters": None}, as_text, limit)
+    timing, timing_header = close_timing(exchange, result, decoded, executed)
+    header = finish_json(text, timing)
+    if not as_binary:
+        return Reply(JSON, header, timing_header)
+    length = (_HEADER_LENGTH, b"%d" % sum(map(len, header)))
+    return Reply(b"application/octet-stream", [*header, *as_binary], timing_header, length)
+
+
+def _dense_parts(name: str, value: Tensor | Sparse) -> list[tuple[str, Any]]:
+    if isinstance(value, Sparse):
+        return [(f"{name}.rows", value.rows), (f"{name}.values", value.values)]
+    return [(name, value)]

@@ -1,0 +1,158 @@
+"""JSON Schemas of the bodies, for the OpenAPI document."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from kernelserve.ops.declaration import Attr, Input, Operator
+from kernelserve_client._values import ITEM_SIZES
+from kernelserve_client._wire import NON_FINITE
+
+from .inference_models import DATATYPES
+from .metrics import PHASES
+
+Schema = dict[str, Any]
+
+STRING: Schema = {"type": "string"}
+_INTEGER: Schema = {"type": "integer"}
+_SIZE: Schema = {"type": "integer", "minimum": 0}
+_NUMBER: Schema = {"type": "number"}
+_DTYPE: Schema = {"type": "string", "enum": list(ITEM_SIZES)}
+
+
+def named(name: str) -> Schema:
+    return {"$ref": f"#/components/schemas/{name}"}
+
+
+def record(properties: dict[str, Schema], *required: str) -> Schema:
+    return {"type": "object", "properties": properties, "required": list(required)}
+
+
+def _closed(properties: dict[str, Schema], *required: str) -> Schema:
+    return record(properties, *required) | {"additionalProperties": False}
+
+
+def _list(items: Schema) -> Schema:
+    return {"type": "array", "items": items}
+
+
+def _map(values: Schema) -> Schema:
+    return {"type": "object", "additionalProperties": values}
+
+
+def _either(*choices: Schema) -> Schema:
+    return {"anyOf": list(choices)}
+
+
+_ELEMENT = _either(_NUMBER, {"type": "boolean"}, {"type": "string", "enum": list(NON_FINITE)})
+_ELEMENTS = _list(_either(_ELEMENT, _list({})))
+_DIMS = _list(_either(_INTEGER, STRING))
+_DENSE = (named("Tensor"), named("Ref"), _ELEMENT, _ELEMENTS)
+_ATTRIBUTES = {
+    "flag": {"type": "boolean"},
+    "int": _INTEGER,
+    "number": _NUMBER,
+    "scale": _either(_NUMBER, _list(_NUMBER)),
+    "choice": STRING,
+    "dtype": _DTYPE,
+    "axes": _either(_INTEGER, _list(_INTEGER)),
+    "dims": _DIMS,
+}
+_V2_TENSOR = {
+    "name": STRING,
+    "datatype": {"type": "string", "enum": list(DATATYPES.values())},
+    "shape": _list(_SIZE),
+    "data": _ELEMENTS,
+    "parameters": {"type": "object"},
+}
+_TIMING = record({f"{phase}_us": _NUMBER for phase in PHASES}, "total_us")
+
+COMPONENTS: dict[str, Schema] = {
+    "Tensor": record({"dtype": _DTYPE, "shape": _list(_SIZE), "data": _ELEMENTS}, "dtype", "data")
+    | {"description": "Row-major. In msgpack, data may be little-endian binary."},
+    "Ref": _closed({"ref": STRING, "tensor": named("Tensor"), "epoch": _SIZE}, "ref")
+    | {"description": "A resident tensor"},
+    "Sparse": _closed(
+        {"rows": _either(*_DENSE), "values": _either(*_DENSE), "height": _SIZE},
+        *("rows", "values", "height"),
+    )
+    | {"description": "Some rows of a tensor with `height` rows. Duplicates add up."},
+    "Value": _either(*_DENSE, named("Sparse")),
+    "Step": _closed(
+        {
+            "op": STRING,
+            "inputs": _map(_either(STRING, _list(STRING), named("Value"))),
+            "attrs": {"type": "object"},
+            "outputs": _map(STRING),
+        },
+        "op",
+    ),
+    "Program": _closed(
+        {
+            "inputs": _map(named("Value")),
+            "steps": _list(named("Step")),
+            "outputs": _list(STRING),
+            "signature": _map(_closed({"dtype": _DTYPE, "shape": _DIMS}, "dtype", "shape")),
+        },
+        *("steps", "outputs"),
+    ),
+    "ModelRun": _closed({"inputs": _map(named("Value")), "outputs": _list(STRING)}, "inputs"),
+    "Warmup": _closed({"plans": _list({"type": "object"})}, "plans"),
+    "Result": record(
+        {
+            "outputs": _map(_either(named("Tensor"), named("Sparse"))),
+            "timing": _TIMING,
+            "kernels": _list(
+                record({"op": STRING, "impl": STRING, "cache": STRING, "compute_us": _NUMBER})
+            ),
+            "variables": _map(record({"epoch": _SIZE, "version": _SIZE})),
+        },
+        *("outputs", "timing", "kernels"),
+    ),
+    "Error": record(
+        {"error": record({"code": STRING, "message": STRING}, "code", "message")}, "error"
+    ),
+    "InferRequest": record(
+        {
+            "id": STRING,
+            "parameters": {"type": "object"},
+            "inputs": _list(_closed(_V2_TENSOR, "name", "datatype", "shape")),
+            "outputs": _list(_closed({"name": STRING, "parameters": {"type": "object"}}, "name")),
+        },
+        "inputs",
+    ),
+    "InferReply": record(
+        {"model_name": STRING, "parameters": _TIMING, "outputs": _list(record(_V2_TENSOR))},
+        *("model_name", "outputs"),
+    ),
+    "InferError": record({"error": STRING}, "error"),
+}
+
+
+def call(operator: Operator) -> Schema:
+    """The body of a call of `operator`."""
+    inputs = _closed(
+        {each.name: _input(each) for each in operator.inputs},
+        *(each.name for each in operator.inputs if not each.optional),
+    )
+    required = [each.name for each in operator.attrs if each.required]
+    attrs = _closed({each.name: _attribute(each) for each in operator.attrs}, *required)
+    name = STRING
+    if not any(each.many for each in operator.outputs):
+        name = STRING | {"enum": [each.name for each in operator.outputs]}
+    body = {"inputs": inputs, "attrs": attrs, "outputs": _list(name)}
+    return _closed(body, "inputs", *(["attrs"] if required else []))
+
+
+def _input(declared: Input) -> Schema:
+    value = named("Value") if declared.sparse else _either(*_DENSE)
+    return (_list(value) if declared.many else value) | {"description": declared.doc}
+
+
+def _attribute(declared: Attr) -> Schema:
+    schema = _ATTRIBUTES[declared.kind] | {"description": declared.doc}
+    if declared.choices:
+        schema["enum"] = list(declared.choices)
+    if declared.default is not None:
+        schema["default"] = declared.default
+    return schema

@@ -1,0 +1,40 @@
+"""What all requests share."""
+
+from __future__ import annotations
+
+import enum
+
+from kernelserve.errors import ServiceError
+from kernelserve.runtime.engine import Engine
+from kernelserve.settings import Settings
+
+from .metrics import Metrics
+
+
+class Phase(enum.Enum):
+    STARTING = enum.auto()
+    READY = enum.auto()
+    LEAVING = enum.auto()  # no longer ready, but takes work until the proxies have noticed
+    DRAINING = enum.auto()
+
+
+class Service:
+    def __init__(self, settings: Settings, engine: Engine) -> None:
+        self.settings = settings
+        self.engine = engine
+        self.models = engine.models()
+        self.phase = Phase.STARTING
+        self.active = 0  # requests that have been let in and not yet answered
+        self.bytes_in_flight = 0
+        self.metrics = Metrics(self)
+
+    def require_ready(self) -> None:
+        if self.phase is Phase.STARTING:
+            raise ServiceError("starting", "the server is still warming up")
+        if self.phase is not Phase.READY:
+            raise ServiceError("draining", "the server is shutting down")
+
+    def require_open(self) -> None:
+        """Refuse new work, unless the server still takes it."""
+        if self.phase is not Phase.LEAVING:
+            self.require_ready()

@@ -1,0 +1,151 @@
+"""From settings to a server that starts, warms up, serves, drains and exits."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import functools
+import gc
+import logging
+import signal
+import socket
+import ssl
+from collections.abc import Iterator
+
+import uvicorn
+import uvloop
+
+from kernelserve import __version__
+from kernelserve.api.app import App
+from kernelserve.api.documents import Plan, read_warmup_file
+from kernelserve.api.service import Phase, Service
+from kernelserve.errors import ServiceError, StartupError
+from kernelserve.runtime.engine import Engine
+from kernelserve.settings import Settings
+
+from . import sockets
+from .connection import Connection
+from .logs import logging_to_stderr
+
+_log = logging.getLogger(__name__)
+
+
+def serve(settings: Settings) -> None:
+    """Serve until SIGTERM or SIGINT."""
+    with logging_to_stderr(settings), contextlib.ExitStack() as stack:
+        tls = sockets.tls_context(settings)
+        plans = read_warmup_file(settings.warmup) if settings.warmup else []
+        tcp = stack.enter_context(sockets.bind_tcp(settings))
+        unix = stack.enter_context(sockets.bind_unix(settings.uds)) if settings.uds else None
+        uvloop.run(_run(settings, plans, tcp, unix, tls))
+
+
+async def _run(
+    settings: Settings,
+    plans: list[Plan],
+    tcp: socket.socket,
+    unix: socket.socket | None,
+    tls: ssl.SSLContext | None,
+) -> None:
+    stop = asyncio.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+
+    service = Service(settings, Engine(settings))
+    app = App(service, loopback=sockets.is_loopback(tcp.getsockname()[0]))
+    server = _Server(app, settings, unix, tls)
+    gc.freeze()  # a full collection would otherwise walk every module, in the middle of a request
+    fields = {"version": __version__, **service.engine.info()}
+    _log.info("listening on %s", sockets.url_of(tcp, tls is not None), extra={"fields": fields})
+    if unix:
+        _log.info("listening on unix://%s", settings.uds)
+
+    warming = asyncio.create_task(_warm_up(service, plans, stop))
+    await asyncio.wait([warming], timeout=0.05)  # with little to warm, no caller sees "starting"
+    serving = asyncio.create_task(server.serve([tcp]))
+    serving.add_done_callback(lambda _: stop.set())
+
+    await stop.wait()
+    warming.cancel()
+    try:
+        await _drain(service, stop)
+        for connection in server.server_state.connections if service.active else ():
+            connection.transport.abort()  # the engine drops work whose caller has gone
+        await service.engine.close()
+    except ServiceError as error:
+        raise StartupError(f"at shutdown: {error.message}") from error
+    finally:
+        server.should_exit = True
+        await serving
+    with contextlib.suppress(asyncio.CancelledError):
+        await warming
+    _log.info("stopped")
+
+
+async def _warm_up(service: Service, plans: list[Plan], stop: asyncio.Event) -> None:
+    try:
+        await service.engine.start(plans)
+    except ServiceError as error:
+        stop.set()
+        raise StartupError(f"warm-up failed: {error.message}") from error
+    except Exception:
+        stop.set()
+        raise
+    service.phase = Phase.READY
+    _log.info("ready to serve")
+
+
+async def _drain(service: Service, hurry: asyncio.Event) -> None:
+    """Fail readiness, then refuse new work, then wait for the rest. A second signal ends waits."""
+    settings = service.settings
+    hurry.clear()
+    _log.info("draining", extra={"fields": {"requests": service.active}})
+    if service.phase is Phase.READY and settings.drain_delay:
+        service.phase = Phase.LEAVING
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(hurry.wait(), settings.drain_delay)
+    service.phase = Phase.DRAINING
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(settings.drain_timeout):
+            while service.active and not hurry.is_set():
+                await asyncio.sleep(0.01)
+    if service.active:
+        _log.warning("dropping unfinished requests", extra={"fields": {"requests": service.active}})
+
+
+class _Server(uvicorn.Server):
+    """uvicorn with our protocol, a Unix socket beside TCP, and the signals left to us."""
+
+    def __init__(
+        self, app: App, settings: Settings, unix: socket.socket | None, tls: ssl.SSLContext | None
+    ) -> None:
+        config = uvicorn.Config(
+            app,
+            http=functools.partial(Connection, settings),  # type: ignore[arg-type]
+            ws="none",
+            lifespan="off",
+            interface="asgi3",
+            log_config=None,
+            proxy_headers=False,
+            server_header=False,
+            backlog=sockets.BACKLOG,
+        )
+        config.load()
+        config.ssl = tls
+        super().__init__(config)
+        self._unix = unix
+        self._connect = functools.partial(Connection, settings, config, self.server_state)
+
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        if self._unix:  # never TLS: the file's permissions protect it
+            loop = asyncio.get_running_loop()
+            self.servers.append(
+                await loop.create_unix_server(
+                    self._connect, sock=self._unix, backlog=self.config.backlog
+                )
+            )
