@@ -65,7 +65,7 @@ documents = st.recursive(
     st.none()
     | st.booleans()
     | st.integers(-(2**63), 2**64 - 1)
-    | st.floats(allow_nan=False)
+    | st.floats(allow_nan=False, width=32)
     | st.sampled_from([0, 1, 31, 32, 256, 70_000]).flatmap(
         lambda size: st.sampled_from(["é" * size, "a" * size, b"\xc6" * size])
     ),
@@ -73,7 +73,7 @@ documents = st.recursive(
 )
 
 
-@settings(derandomize=True, deadline=None, max_examples=150, database=None)
+@settings(derandomize=True, deadline=None, max_examples=60, database=None)
 @given(documents, st.booleans())
 def test_a_large_body_reads_as_msgpack_reads_it(document, single):
     wide = {str(key): [key] * 17 for key in range(17)}

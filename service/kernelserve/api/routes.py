@@ -25,14 +25,14 @@ from .service import Service
 
 Handler = Callable[..., Awaitable[Reply]]
 
-_ROUTES: dict[str, dict[str, Handler]] = {}
+ROUTES: dict[str, dict[str, Handler]] = {}
 
 
 def _route(method: str, path: str) -> Callable[[Handler], Handler]:
     """Register a handler, which takes the exchange and the path's parameters."""
 
     def register(handler: Handler) -> Handler:
-        _ROUTES.setdefault(path, {})[method] = handler
+        ROUTES.setdefault(path, {})[method] = handler
         return handler
 
     return register
@@ -198,7 +198,7 @@ def build_router(service: Service) -> FastAPI:
         exception_handlers={HTTPException: _no_route},
     )
     router.openapi = lambda: openapi.document(service)  # type: ignore[method-assign]
-    for path, handlers in _ROUTES.items():
+    for path, handlers in ROUTES.items():
         router.add_route(path, _endpoint(path, handlers), methods=list(handlers))
     return router
 
