@@ -114,6 +114,7 @@ def test_a_body_is_invited_only_if_it_is_wanted(small):
         (head("/v1/run", "Transfer-Encoding: gzip, chunked"), 400),
         (CHUNKED + b"zz\r\n", 400),
         (head("/v1/run", "Cookie: " + "a" * 70_000), 431),
+        (CHUNKED + b"0\r\nTrailer: " + b"a" * 500_000, 431),
     ],
     ids=lambda value: repr(value)[-40:],
 )

@@ -76,7 +76,7 @@ def test_data_may_come_at_any_offset(server, size, padding):
         (gzip.compress(encode(ADD)), {"Content-Encoding": "gzip"}),
         (zlib.compress(encode(ADD)), {"Content-Encoding": "deflate"}),
     ],
-    ids="bom charset utf-16 curl nulls no-shape gzip joined-unlabelled gzip-msgpack deflate".split(),  # noqa: SIM905
+    ids=lambda value: str(value)[:40],
 )
 def test_a_body_is_read_as_it_was_meant(server, body, headers):
     assert added(server.request("POST", "/v1/ops/add/", body, headers))

@@ -30,7 +30,7 @@ from .stream import Buffer, Stream
 
 _log = logging.getLogger(__name__)
 
-MAX_HEAD_BYTES = 64 << 10
+_MAX_HEAD_BYTES = 64 << 10
 _ASGI = {"version": "3.0", "spec_version": "2.4"}
 _CLOSE = (b"connection", b"close")
 _STATUS_LINES = {s.value: f"HTTP/1.1 {s.value} {s.phrase}".encode() for s in HTTPStatus}
@@ -152,7 +152,7 @@ class _Request:
                     await stream.more()
                 blank_line = pending.find(b"\r\n\r\n", max(fed - 3, 0))
                 start, fed = fed, len(pending) if blank_line < 0 else blank_line + 4
-                if fed > MAX_HEAD_BYTES:
+                if fed > _MAX_HEAD_BYTES:
                     raise ServiceError("headers_too_large", "the headers are longer than 64 KiB")
                 try:  # noqa: SIM105 (contextlib.suppress costs as much as the parsing)
                     parser.feed_data(pending[start:fed])
@@ -264,6 +264,7 @@ class _Chunks:
         self.complete = False
         self.in_step = False  # the body has ended, and no later request was fed in with it
         self._pieces: list[bytes] = []
+        self._since_data = 0
         self._parser = httptools.HttpRequestParser(self)
         self._parser.feed_data(b"POST / HTTP/1.1\r\ntransfer-encoding: chunked\r\n\r\n")
 
@@ -276,6 +277,10 @@ class _Chunks:
                 raise ServiceError("unreadable", f"the chunked body is damaged: {error}") from None
         body = b"".join(self._pieces)
         self._pieces.clear()
+        # The parser gathers a trailer for as long as it lasts.
+        self._since_data = 0 if body else self._since_data + len(data)
+        if self._since_data > _MAX_HEAD_BYTES:
+            raise ServiceError("headers_too_large", "the trailers are longer than 64 KiB")
         return body
 
     def on_message_begin(self) -> None:
