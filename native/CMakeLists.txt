@@ -1,0 +1,50 @@
+cmake_minimum_required(VERSION 3.18)
+project(kernelserve LANGUAGES CXX)
+
+set(KERNELSERVE_ONEDNN_ROOT "" CACHE PATH "Link the oneDNN under this prefix; bundle none")
+option(KERNELSERVE_WERROR "Treat warnings as errors" OFF)
+option(KERNELSERVE_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_INTERPROCEDURAL_OPTIMIZATION OFF) # it would mix the instruction sets of the loops
+
+find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(pybind11 CONFIG REQUIRED)
+find_package(OpenMP REQUIRED)
+find_package(Threads REQUIRED)
+
+include_directories(.)
+add_compile_options(-Wall -Wextra -Wshadow)
+if(KERNELSERVE_WERROR)
+  add_compile_options(-Werror)
+endif()
+if(KERNELSERVE_SANITIZE)
+  set(sanitizers -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all)
+  add_compile_options(${sanitizers} -O1 -g1 -fno-omit-frame-pointer)
+  add_link_options(${sanitizers})
+endif()
+
+file(GLOB sources CONFIGURE_DEPENDS core/*.cpp kernels/*.cpp bindings/*.cpp)
+pybind11_add_module(_native NO_EXTRAS ${sources} loops/dispatch.cpp)
+target_link_libraries(_native PRIVATE OpenMP::OpenMP_CXX Threads::Threads)
+install(TARGETS _native DESTINATION kernelserve)
+
+# The vector loops are compiled once for each instruction set, and one is picked at run time.
+function(add_loops isa)
+  add_library(loops_${isa} OBJECT loops/loops.cpp)
+  target_compile_definitions(loops_${isa} PRIVATE KERNELSERVE_LOOPS=${isa})
+  target_compile_options(loops_${isa} PRIVATE -fopenmp-simd -fno-math-errno -fno-trapping-math
+                                              -ffp-contract=fast ${ARGN})
+  target_link_libraries(_native PRIVATE loops_${isa})
+endfunction()
+
+add_loops(baseline)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  add_loops(avx2 -mavx2 -mfma)
+  add_loops(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mprefer-vector-width=512)
+endif()
+
+include(onednn.cmake)

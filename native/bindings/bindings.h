@@ -1,0 +1,14 @@
+// The Python module, in two parts. service/kernelserve/_native.pyi describes it.
+#pragma once
+
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+namespace kernelserve {
+
+namespace py = pybind11;
+
+void bind_runtime(py::module_& module);
+void bind_kernels(py::module_& module);
+
+}  // namespace kernelserve

@@ -1,0 +1,120 @@
+// The functions that build kernels. Python spells dtypes and functions as strings.
+#include "kernels/kernels.h"
+
+#include <algorithm>
+#include <string_view>
+
+#include "bindings/bindings.h"
+
+namespace kernelserve {
+namespace {
+
+// Each list is in the order of its enum.
+template <class Enum>
+constexpr std::nullptr_t kNames{};
+template <>
+constexpr std::array kNames<DType>{"float32", "bfloat16", "float16", "float64", "int8",
+                                   "uint8",   "int32",    "int64",   "bool"};
+template <>
+constexpr std::array kNames<SequenceLayout>{"packed", "time_major", "batch_major"};
+template <>
+constexpr std::array kNames<Function>{"identity",    "relu",
+                                      "gelu",        "gelu_tanh",
+                                      "tanh",        "sigmoid",
+                                      "swish",       "exp",
+                                      "log",         "sqrt",
+                                      "softplus",    "round",
+                                      "gelu_slope",  "gelu_tanh_slope",
+                                      "tanh_slope",  "sigmoid_slope",
+                                      "swish_slope", "add",
+                                      "subtract",    "multiply",
+                                      "divide",      "maximum",
+                                      "minimum",     "greater",
+                                      "keep"};
+static_assert(kNames<Function>.size() == static_cast<std::size_t>(Function::keep) + 1);
+
+template <class Enum>
+struct NameCaster {
+  PYBIND11_TYPE_CASTER(Enum, py::detail::const_name("str"));
+
+  bool load(py::handle source, bool) {
+    if (!py::isinstance<py::str>(source)) return false;
+    const auto& names = kNames<Enum>;
+    const auto found = std::find(names.begin(), names.end(), source.cast<std::string_view>());
+    value = static_cast<Enum>(found - names.begin());
+    return found != names.end();
+  }
+};
+
+}  // namespace
+}  // namespace kernelserve
+
+namespace pybind11::detail {
+template <>
+struct type_caster<kernelserve::DType> : kernelserve::NameCaster<kernelserve::DType> {};
+template <>
+struct type_caster<kernelserve::Function> : kernelserve::NameCaster<kernelserve::Function> {};
+template <>
+struct type_caster<kernelserve::SequenceLayout>
+    : kernelserve::NameCaster<kernelserve::SequenceLayout> {};
+}  // namespace pybind11::detail
+
+namespace kernelserve {
+
+void bind_kernels(py::module_& module) {
+  using namespace py::literals;
+
+  py::class_<Kernel, KernelPtr>(module, "Kernel")
+      .def_property_readonly("scratch_bytes", &Kernel::scratch_bytes)
+      .def_property_readonly("held_bytes", &Kernel::held_bytes);
+
+  module.def("map", make_map);
+  module.def("cast", make_cast);
+  module.def("gather", make_gather);
+  module.def("one_hot", make_one_hot);
+  module.def("check_rows", make_check_rows);
+  module.def("sum", make_sum);
+  module.def("softmax", make_softmax);
+  module.def("layer_norm", make_layer_norm);
+  module.def("layer_norm_grad", make_layer_norm_grad);
+  module.def("axpy", make_axpy);
+  module.def("merge_rows", make_merge_rows);
+
+  using PlacementFields = std::tuple<Shape, Index, Shape, Index, Shape>;
+  module.def("copy", [](const std::vector<PlacementFields>& fields, DType dtype, Index count) {
+    std::vector<Placement> placements;
+    for (const auto& [shape, from, from_strides, to, to_strides] : fields) {
+      placements.push_back({shape, from, from_strides, to, to_strides});
+    }
+    return make_copy(placements, dtype, count);
+  });
+
+  using FactorFields = std::tuple<DType, Shape, bool>;
+  module.def(
+      "product",
+      [](const FactorFields& x, const FactorFields& y, Index rows, Index depth, Index columns,
+         bool y_may_be_resident, Function activation, DType residual, DType out) {
+        const auto factor = [](const FactorFields& fields) {
+          return std::apply([](const auto&... each) { return Factor{each...}; }, fields);
+        };
+        return make_product({factor(x), factor(y), rows, depth, columns, y_may_be_resident},
+                            activation, residual, out);
+      },
+      "x"_a, "y"_a, "rows"_a, "depth"_a, "columns"_a, "y_may_be_resident"_a, "activation"_a,
+      "residual"_a, "out"_a);
+
+  module.def(
+      "lstm",
+      [](SequenceLayout layout, std::optional<Index> steps, Index sequences, Index inputs,
+         Index units, std::array<Index, 4> gate_blocks, bool reverse,
+         std::array<Function, 3> activations, DType x, DType weight_x, DType weight_h, DType hidden,
+         DType cell) {
+        return make_lstm({layout, steps, sequences, inputs, units, gate_blocks, reverse, x,
+                          weight_x, weight_h, hidden, cell},
+                         {activations[0], activations[1], activations[2]});
+      },
+      "layout"_a, "steps"_a, "sequences"_a, "inputs"_a, "units"_a, "gate_blocks"_a, "reverse"_a,
+      "activations"_a, "x"_a, "weight_x"_a, "weight_h"_a, "hidden"_a, "cell"_a);
+}
+
+}  // namespace kernelserve

@@ -1,0 +1,142 @@
+// Memory, resident tensors and plans, as Python sees them.
+#include <deque>
+
+#include "bindings/bindings.h"
+#include "core/onednn.h"
+#include "core/plan.h"
+#include "core/threads.h"
+#include "loops/loops.h"
+
+namespace kernelserve {
+namespace {
+
+// Holds a Python object's bytes still. It must be dropped with the GIL held.
+class Borrowed {
+ public:
+  explicit Borrowed(py::handle object) {
+    if (PyObject_GetBuffer(object.ptr(), &view_, PyBUF_SIMPLE) != 0) throw py::error_already_set();
+  }
+  ~Borrowed() { PyBuffer_Release(&view_); }
+  Borrowed(const Borrowed&) = delete;
+  Borrowed& operator=(const Borrowed&) = delete;
+
+  const char* data() const { return static_cast<const char*>(view_.buf); }
+  Index bytes() const { return view_.len; }
+
+ private:
+  Py_buffer view_;
+};
+
+// A plan's inputs: resident tensors, buffers, or None for what a warm-up does not have.
+struct Inputs {
+  Inputs(const Plan& plan, const py::list& objects) {
+    static const py::handle resident_type = py::type::handle_of<Resident>();
+    for (const py::handle object : objects) {
+      if (py::type::handle_of(object).is(resident_type)) {
+        const auto& resident = object.cast<const Resident&>();
+        buffers.push_back({resident.data(), resident.bytes(), nullptr, &resident});
+      } else if (object.is_none()) {
+        buffers.emplace_back();
+      } else {
+        const Borrowed& view = views.emplace_back(object);
+        buffers.push_back(plan.adopt(buffers.size(), view.data(), view.bytes()));
+      }
+    }
+  }
+
+  std::deque<Borrowed> views;
+  std::vector<Buffer> buffers;
+};
+
+py::object view_of(const std::shared_ptr<Block>& block) { return py::memoryview(py::cast(block)); }
+
+template <class Owner>
+py::buffer_info bytes_of(const Owner& owner, bool readonly) {
+  return py::buffer_info(reinterpret_cast<std::uint8_t*>(owner.data()), owner.bytes(), readonly);
+}
+
+py::tuple run_plan(const Plan& plan, const py::list& objects) {
+  Inputs inputs(plan, objects);
+  Outcome outcome;
+  {
+    const py::gil_scoped_release released;
+    outcome = plan.run(std::move(inputs.buffers));
+  }
+  py::list outputs, groups;
+  for (const auto& block : outcome.outputs) outputs.append(view_of(block));
+  for (const GroupReport& group : outcome.groups) {
+    groups.append(py::make_tuple(group.impl, group.microseconds));
+  }
+  return py::make_tuple(outputs, groups, outcome.packing_microseconds);
+}
+
+void bind_plan(py::module_& module) {
+  static const py::handle step_failed = py::exception<StepFailed>(module, "StepFailed").release();
+  py::register_local_exception_translator([](std::exception_ptr thrown) {
+    try {
+      std::rethrow_exception(thrown);
+    } catch (const StepFailed& error) {
+      PyErr_SetObject(step_failed.ptr(), py::make_tuple(error.group, error.what()).ptr());
+    }
+  });
+
+  using StepFields = std::tuple<KernelPtr, std::vector<int>, std::vector<int>, int>;
+  using InputFields = std::pair<Index, Index>;
+  py::class_<Plan>(module, "Plan")
+      .def(py::init([](const std::vector<InputFields>& input_fields,
+                       const std::vector<StepFields>& step_fields, std::vector<int> outputs,
+                       int groups) {
+        std::vector<PlanInput> inputs;
+        for (const auto& [bytes, alignment] : input_fields) inputs.push_back({bytes, alignment});
+        std::vector<Step> steps;
+        for (const auto& [kernel, reads, writes, group] : step_fields) {
+          steps.push_back({kernel, reads, writes, group});
+        }
+        return Plan(std::move(inputs), std::move(steps), std::move(outputs), groups);
+      }))
+      .def("run", run_plan)
+      .def("prepare", [](const Plan& plan, const py::list& objects) {
+        Inputs inputs(plan, objects);
+        const py::gil_scoped_release released;
+        plan.prepare(std::move(inputs.buffers));
+      });
+}
+
+}  // namespace
+
+void bind_runtime(py::module_& module) {
+  py::class_<Block, std::shared_ptr<Block>>(module, "Block", py::buffer_protocol())
+      .def_buffer([](const Block& block) { return bytes_of(block, false); });
+  module.def("allocate", [](Index bytes) { return view_of(std::make_shared<Block>(bytes)); });
+
+  py::class_<Resident>(module, "Resident", py::buffer_protocol())
+      .def(py::init([](const py::object& data, bool is_variable) {
+        const Borrowed view(data);
+        const py::gil_scoped_release released;
+        return std::make_unique<Resident>(view.data(), view.bytes(), is_variable);
+      }))
+      .def_buffer([](const Resident& resident) { return bytes_of(resident, true); });
+
+  bind_plan(module);
+
+  module.def("configure", [](int threads, Index pack_bytes) {
+    set_thread_count(threads);
+    set_pack_limit(pack_bytes);
+  });
+  module.def("pack_stats", [] {
+    const PackStats stats = pack_stats();
+    return py::make_tuple(stats.count, stats.bytes, stats.packings);
+  });
+  module.def("info", [] {
+    using namespace py::literals;
+    return py::dict("onednn"_a = onednn_version(), "isa"_a = onednn_isa(), "loops"_a = loops().name,
+                    "threads"_a = thread_count(), "native_bfloat16"_a = has_native_bfloat16());
+  });
+}
+
+}  // namespace kernelserve
+
+PYBIND11_MODULE(_native, module) {
+  kernelserve::bind_kernels(module);
+  kernelserve::bind_runtime(module);
+}

@@ -1,0 +1,123 @@
+#include "core/memory.h"
+
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <cstdlib>
+#include <mutex>
+#include <new>
+#include <vector>
+
+namespace kernelserve {
+namespace {
+
+constexpr Index kMiB = 1 << 20;
+constexpr Index kHugePage = 2 * kMiB;
+constexpr Index kLargestKept = 64 * kMiB;
+constexpr Index kMostBytesKept = 160 * kMiB;
+constexpr std::size_t kMostBlocksKept = 128;
+
+// malloc reuses small blocks well enough. AddressSanitizer can only guard what malloc gave.
+bool from_malloc([[maybe_unused]] Index bytes) {
+#ifdef __SANITIZE_ADDRESS__
+  return true;
+#else
+  return bytes < 32 * 1024;
+#endif
+}
+
+// Four classes per doubling. The slack costs nothing until it is touched.
+Index size_class(Index bytes) {
+  const int bits = 63 - __builtin_clzll(bytes);
+  return round_up(bytes, Index{1} << (bits - 2));
+}
+
+void* map_pages(Index bytes) {
+  const Index slack = bytes >= kHugePage ? kHugePage : 0;
+  void* mapped =
+      mmap(nullptr, bytes + slack, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (mapped == MAP_FAILED) throw std::bad_alloc();
+  if (slack == 0) return mapped;
+
+  const auto address = reinterpret_cast<Index>(mapped);
+  const Index lead = round_up(address, kHugePage) - address;
+  char* aligned = static_cast<char*>(mapped) + lead;
+  if (lead > 0) munmap(mapped, lead);
+  munmap(aligned + bytes, slack - lead);
+#ifdef MADV_HUGEPAGE
+  madvise(aligned, bytes, MADV_HUGEPAGE);
+#endif
+  return aligned;
+}
+
+class Pool {
+ public:
+  Pool() { idle_.reserve(kMostBlocksKept + 1); }
+
+  void* take(Index bytes) {
+    {
+      const std::lock_guard lock(mutex_);
+      // The block returned last is the likeliest to be in a CPU cache still.
+      const auto found = std::find_if(idle_.rbegin(), idle_.rend(),
+                                      [&](const Idle& block) { return block.bytes == bytes; });
+      if (found != idle_.rend()) {
+        void* data = found->data;
+        idle_.erase(std::next(found).base());
+        idle_bytes_ -= bytes;
+        return data;
+      }
+    }
+    return map_pages(bytes);
+  }
+
+  void give_back(void* data, Index bytes) {
+    if (bytes > kLargestKept) {
+      munmap(data, bytes);
+      return;
+    }
+    const std::lock_guard lock(mutex_);
+    idle_.push_back({data, bytes});
+    idle_bytes_ += bytes;
+    while (idle_bytes_ > kMostBytesKept || idle_.size() > kMostBlocksKept) {
+      munmap(idle_.front().data, idle_.front().bytes);
+      idle_bytes_ -= idle_.front().bytes;
+      idle_.erase(idle_.begin());
+    }
+  }
+
+ private:
+  struct Idle {
+    void* data;
+    Index bytes;
+  };
+  std::mutex mutex_;
+  std::vector<Idle> idle_;  // oldest first
+  Index idle_bytes_ = 0;
+};
+
+// Never destroyed: Python may drop blocks after static destructors have run.
+Pool& pool() {
+  static auto* instance = new Pool;
+  return *instance;
+}
+
+}  // namespace
+
+Block::Block(Index bytes) : bytes_(bytes) {
+  if (bytes < 0 || bytes > Index{1} << 60) throw std::bad_alloc();
+  if (!from_malloc(bytes)) {
+    data_ = pool().take(size_class(bytes));
+  } else if (posix_memalign(&data_, kCacheLine, std::max<Index>(bytes, 1)) != 0) {
+    throw std::bad_alloc();
+  }
+}
+
+Block::~Block() {
+  if (from_malloc(bytes_)) {
+    std::free(data_);
+  } else {
+    pool().give_back(data_, size_class(bytes_));
+  }
+}
+
+}  // namespace kernelserve

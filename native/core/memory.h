@@ -1,0 +1,29 @@
+// Aligned memory from a pool, so that a warm request meets no page faults.
+#pragma once
+
+#include "core/dtype.h"
+
+namespace kernelserve {
+
+constexpr Index kCacheLine = 64;
+
+// Uninitialised bytes, aligned to a cache line, that go back to the pool when dropped.
+class Block {
+ public:
+  explicit Block(Index bytes);
+  ~Block();
+  Block(const Block&) = delete;
+  Block& operator=(const Block&) = delete;
+
+  template <class T = char>
+  T* data() const {
+    return static_cast<T*>(data_);
+  }
+  Index bytes() const { return bytes_; }
+
+ private:
+  void* data_;
+  Index bytes_;
+};
+
+}  // namespace kernelserve

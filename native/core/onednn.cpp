@@ -1,0 +1,139 @@
+#include "core/onednn.h"
+
+#include <dnnl_debug.h>
+#include <omp.h>
+
+#include <map>
+#include <mutex>
+
+#include "core/threads.h"
+
+namespace kernelserve {
+namespace {
+
+// Plans keep their own primitives alive, so oneDNN's cache only has to bridge short gaps.
+constexpr int kPrimitiveCacheEntries = 64;
+
+bool isa_includes(dnnl::cpu_isa wanted) {
+  const auto bits = static_cast<unsigned>(wanted);
+  return (static_cast<unsigned>(dnnl::get_effective_cpu_isa()) & bits) == bits;
+}
+
+}  // namespace
+
+const dnnl::engine& cpu_engine() {
+  static const auto* engine = [] {
+    dnnl::set_primitive_cache_capacity(kPrimitiveCacheEntries);
+    return new dnnl::engine(dnnl::engine::kind::cpu, 0);
+  }();
+  return *engine;
+}
+
+dnnl::memory::data_type onednn_type(DType dtype) {
+  using Type = dnnl::memory::data_type;
+  switch (dtype) {
+    case DType::float32:
+      return Type::f32;
+    case DType::bfloat16:
+      return Type::bf16;
+    case DType::int8:
+      return Type::s8;
+    case DType::uint8:
+      return Type::u8;
+    case DType::int32:
+      return Type::s32;
+    default:
+      throw std::logic_error("this dtype is widened before it reaches oneDNN");
+  }
+}
+
+dnnl::memory::desc dense_matrix(Index rows, Index columns, DType dtype) {
+  return {{rows, columns}, onednn_type(dtype), dnnl::memory::format_tag::ab};
+}
+
+dnnl::primitive_attr own_scratchpad() {
+  dnnl::primitive_attr attributes;
+  attributes.set_scratchpad_mode(dnnl::scratchpad_mode::user);
+  return attributes;
+}
+
+bool is_optimized(const dnnl::primitive_desc_base& descriptor) {
+  return descriptor && std::string(descriptor.impl_info_str()).find("ref") == std::string::npos;
+}
+
+bool has_native_bfloat16() {
+  static const bool native = [] {
+    const SingleThreaded single_threaded;
+    const auto operand = dense_matrix(64, 64, DType::bfloat16);
+    return is_optimized(dnnl::matmul::primitive_desc(cpu_engine(), operand, operand,
+                                                     dense_matrix(64, 64, DType::float32),
+                                                     own_scratchpad(), /*allow_empty=*/true));
+  }();
+  return native;
+}
+
+// AVX2-VNNI does not count: some of oneDNN's products ignore it, and saturate.
+bool has_vnni() { return isa_includes(dnnl::cpu_isa::avx512_core_vnni); }
+
+std::string onednn_version() {
+  const dnnl::version_t* version = dnnl::version();
+  return std::to_string(version->major) + "." + std::to_string(version->minor) + "." +
+         std::to_string(version->patch);
+}
+
+std::string onednn_isa() {
+  const std::string name = dnnl_cpu_isa2str(dnnl_get_effective_cpu_isa()), prefix = "cpu_isa_";
+  return name.rfind(prefix, 0) == 0 ? name.substr(prefix.size()) : name;
+}
+
+SingleThreaded::SingleThreaded() : previous_(omp_get_max_threads()) { omp_set_num_threads(1); }
+
+SingleThreaded::~SingleThreaded() { omp_set_num_threads(previous_); }
+
+Primitive::Primitive(const dnnl::primitive_desc_base& descriptor, std::vector<int> arguments)
+    : primitive_(descriptor.get()),
+      name_(descriptor.impl_info_str()),
+      scratchpad_bytes_(static_cast<Index>(descriptor.scratchpad_desc().get_size())),
+      bindings_(thread_count()) {
+  arguments.push_back(DNNL_ARG_SCRATCHPAD);
+  for (Binding& binding : bindings_) {
+    binding.stream = dnnl::stream(cpu_engine());
+    for (const int argument : arguments) {
+      const auto layout = descriptor.query_md(dnnl::query::exec_arg_md, argument);
+      binding.memories.emplace_back(layout, cpu_engine(), nullptr);
+      binding.arguments.push_back({argument, binding.memories.back().get()});
+    }
+  }
+}
+
+PrimitivePtr Primitive::shared(const std::vector<Index>& key,
+                               const std::function<Primitive()>& make) {
+  static std::mutex mutex;
+  static std::map<std::vector<Index>, std::weak_ptr<const Primitive>> known;
+  static std::size_t sweep_at = 0;
+
+  const std::lock_guard lock(mutex);
+  if (known.size() > sweep_at) {
+    for (auto entry = known.begin(); entry != known.end();) {
+      entry = entry->second.expired() ? known.erase(entry) : std::next(entry);
+    }
+    sweep_at = 2 * known.size();
+  }
+  PrimitivePtr primitive = known[key].lock();
+  if (!primitive) known[key] = primitive = std::make_shared<const Primitive>(make());
+  return primitive;
+}
+
+void Primitive::run(int worker, std::initializer_list<const void*> addresses,
+                    void* scratchpad) const {
+  const Binding& binding = bindings_[worker];
+  auto memory = binding.memories.begin();
+  for (const void* address : addresses) (memory++)->set_data_handle(const_cast<void*>(address));
+  if (scratchpad_bytes_ > 0) memory->set_data_handle(scratchpad);
+  dnnl::error::wrap_c_api(
+      dnnl_primitive_execute(primitive_.get(), binding.stream.get(),
+                             static_cast<int>(binding.arguments.size()), binding.arguments.data()),
+      "oneDNN could not run a primitive");
+}
+
+}  // namespace kernelserve

@@ -1,0 +1,85 @@
+// The team of threads that kernels share. Whoever runs a plan leads it, as worker 0.
+//
+// Unlike an OpenMP region, a loop never waits for a thread to wake: the leader starts at once and
+// takes over the share of any worker that is late.
+#pragma once
+
+#include <algorithm>
+
+#include "core/memory.h"
+
+namespace kernelserve {
+
+// Starts the workers. Call it once, before any plan is built.
+void set_thread_count(int count);
+int thread_count();
+
+// Makes this thread the leader until dropped; there is one at a time.
+class Leadership {
+ public:
+  Leadership();
+  ~Leadership();
+
+ private:
+  unsigned float_mode_;
+};
+
+// Costs are in floating-point operations of a product, about 100 to the nanosecond.
+constexpr Index kCostPerElement = 16;  // of one pass over memory
+// Sharing a loop costs about a microsecond, which work of less than 4 µs does not win back.
+constexpr Index kLeastSharedCost = 400'000;
+// Ranges of this cost are long enough to hide claiming one, and short enough to balance the end.
+constexpr Index kRangeCost = 200'000;
+
+void run_tasks(Index count, void (*task)(const void* closure, Index index, int worker),
+               const void* closure);
+
+// Calls body(begin, end, worker) on ranges that cover [0, count).
+// A worker gets the same ranges each time if it is punctual, and so finds their data in its cache.
+template <class Body>
+void parallel_for(Index count, Index cost_each, const Body& body) {
+  if (count <= 0) return;
+  cost_each = std::max<Index>(cost_each, 1);
+  if (thread_count() == 1 || count <= std::max<Index>(kLeastSharedCost / cost_each, 1)) {
+    body(0, count, 0);
+    return;
+  }
+  const Index ranges_each = ceil_div(count, ceil_div(kRangeCost, cost_each) * thread_count());
+  const Index grain = ceil_div(count, std::min<Index>(ranges_each, 64) * thread_count());
+  const auto range = [&](Index index, int worker) {
+    body(index * grain, std::min(count, (index + 1) * grain), worker);
+  };
+  run_tasks(
+      ceil_div(count, grain),
+      [](const void* closure, Index index, int worker) {
+        (*static_cast<decltype(range)*>(closure))(index, worker);
+      },
+      &range);
+}
+
+// Calls body(begin, size) on pieces of a flat array that start on cache lines.
+template <class Body>
+void parallel_spans(Index count, const Body& body) {
+  parallel_for(ceil_div(count, kCacheLine), kCacheLine * kCostPerElement,
+               [&](Index begin, Index end, int) {
+                 body(begin * kCacheLine, std::min(count, end * kCacheLine) - begin * kCacheLine);
+               });
+}
+
+// The same amount of working memory for each worker.
+class Scratch {
+ public:
+  explicit Scratch(Index bytes_each)
+      : stride_(round_up(bytes_each, kCacheLine)), block_(stride_ * thread_count()) {}
+
+  template <class T = char>
+  T* of(int worker) const {
+    return reinterpret_cast<T*>(block_.data() + worker * stride_);
+  }
+
+ private:
+  Index stride_;
+  Block block_;
+};
+
+}  // namespace kernelserve

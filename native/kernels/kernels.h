@@ -1,0 +1,96 @@
+// Every kernel, by the function that builds it. The operators have checked the shapes, and never
+// build one with nothing to compute. Indices are int64; run-time scalars and scales are float32.
+#pragma once
+
+#include <array>
+#include <optional>
+#include <variant>
+#include <vector>
+
+#include "core/kernel.h"
+#include "loops/loops.h"
+
+namespace kernelserve {
+
+using Shape = std::vector<Index>;
+
+inline Index element_count(const Shape& shape) {
+  Index count = 1;
+  for (const Index size : shape) count *= size;
+  return count;
+}
+
+// An elementwise formula in postfix order: a number loads that input, a function applies itself.
+// Every input's shape has the output's rank, with 1 where it is broadcast.
+using Formula = std::vector<std::variant<int, Function>>;
+KernelPtr make_map(const Formula& formula, const std::vector<DType>& dtypes,
+                   const std::vector<Shape>& shapes, const Shape& shape, DType out);
+
+// Converts an input of any size, as ndarray.astype does.
+KernelPtr make_cast(DType from, DType to);
+
+// Where the elements of one input go. Offsets and strides count elements.
+struct Placement {
+  Shape shape;
+  Index from_offset;
+  Shape from_strides;
+  Index to_offset;
+  Shape to_strides;
+};
+// What the placements leave uncovered is zero.
+KernelPtr make_copy(const std::vector<Placement>& placements, DType dtype, Index count);
+
+// table, ids -> the table's rows.
+KernelPtr make_gather(Index height, Index width, DType dtype, DType out);
+// labels -> float32 [labels, classes].
+KernelPtr make_one_hot(Index classes);
+// Refuses indices outside [0, height), which it calls `what`. No output.
+KernelPtr make_check_rows(const std::string& what, Index height);
+
+// [outer, axis, inner] -> float32 [outer, inner].
+KernelPtr make_sum(Index outer, Index axis, Index inner, DType dtype);
+KernelPtr make_softmax(Index rows, Index columns, DType dtype, DType out, bool logarithm);
+
+// x, scale?, bias? -> out?, mean?, variance?
+KernelPtr make_layer_norm(Index rows, Index columns, DType dtype, DType out, bool has_scale,
+                          bool has_bias, float epsilon);
+// x, grad_out, scale -> grad_x?, and float32 grad_scale?, grad_bias?
+KernelPtr make_layer_norm_grad(Index rows, Index columns, DType dtype, DType grad_out, DType out,
+                               float epsilon);
+
+// One side of a product. `batch` has the result's batch rank, with 1 where it is broadcast.
+struct Factor {
+  DType dtype;
+  Shape batch;
+  bool transposed;
+};
+struct ProductShape {
+  Factor x, y;
+  Index rows, depth, columns;
+  bool y_may_be_resident;
+};
+// x, y, bias?, residual?, x_scale?, x_zero_point?, y_scale?, y_zero_point? -> out
+// bias is float32 [columns]; residual is shaped like the output.
+KernelPtr make_product(const ProductShape& shape, Function activation, DType residual, DType out);
+
+enum class SequenceLayout { packed, time_major, batch_major };
+struct LstmShape {
+  SequenceLayout layout;
+  std::optional<Index> steps;  // unset for a packed x whose rows change from call to call
+  Index sequences, inputs, units;
+  std::array<Index, 4> gate_blocks;  // which block of columns holds i, f, c and o
+  bool reverse;
+  DType x, weight_x, weight_h, hidden, cell;
+};
+// x, weight_x, weight_h, bias?, peepholes?, h0?, c0?, lengths?, x_scale?, x_zero_point?,
+// weight_scale? -> hidden?, h_n?, c_n?, cell?      The optional inputs but lengths are float32.
+KernelPtr make_lstm(const LstmShape& shape, LstmActivations activations);
+
+// alpha, x, y, x's rows?, y's rows? -> y + sign * alpha * x. With no `out`, y is a variable and
+// is updated where it is. Rows have been checked against `height`.
+KernelPtr make_axpy(float sign, DType x, DType y, std::optional<DType> out, Index height,
+                    Index width);
+// rows, values, rows, values, ... -> sorted unique rows, and the sum for each.
+KernelPtr make_merge_rows(const std::vector<DType>& dtypes, DType out, Index height, Index width);
+
+}  // namespace kernelserve

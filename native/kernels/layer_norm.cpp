@@ -1,0 +1,152 @@
+// LayerNorm: oneDNN's primitive on blocks of rows, and a fused loop for the gradient.
+
+#include "core/onednn.h"
+#include "core/threads.h"
+#include "kernels/function_kernel.h"
+#include "kernels/kernels.h"
+
+namespace kernelserve {
+namespace {
+
+// Blocks this large hide the cost of calling a primitive, and are widened within the L2 cache.
+constexpr Index kBlockElements = 16384;
+
+class LayerNorm final : public Kernel {
+ public:
+  LayerNorm(Index rows, Index columns, DType dtype, DType out, bool has_scale, bool has_bias,
+            float epsilon)
+      : rows_(rows),
+        columns_(columns),
+        block_rows_(std::min(rows, ceil_div(kBlockElements, columns))),
+        dtype_(dtype),
+        out_(out),
+        epsilon_(epsilon) {
+    if (has_scale) flags_ |= dnnl::normalization_flags::use_scale;
+    if (has_bias) flags_ |= dnnl::normalization_flags::use_shift;
+    const bool native = dtype == DType::bfloat16 && out == dtype && has_native_bfloat16() &&
+                        is_optimized(describe(block_rows_, dtype));
+    computed_ = native ? dtype : DType::float32;
+    whole_ = primitive(block_rows_);
+    last_ = primitive((rows - 1) % block_rows_ + 1);
+  }
+
+  const char* run(Arguments& arguments) const override {
+    const Source x = arguments[0].source(dtype_);
+    const float *scale = arguments.floats_or_null(1), *bias = arguments.floats_or_null(2);
+    const Target out = arguments.allocate(0, out_, rows_ * columns_);
+    const Target mean = arguments.allocate(1, DType::float32, rows_);
+    const Target variance = arguments.allocate(2, DType::float32, rows_);
+    const Index block = block_rows_ * columns_;
+    const Scratch rooms(block * sizeof(float)), statistics(2 * block_rows_ * sizeof(float));
+    const Scratch scratchpads(std::max(whole_->scratchpad_bytes(), last_->scratchpad_bytes()));
+
+    const auto normalize = [&](Index row, int worker) {
+      const Index rows = std::min(block_rows_, rows_ - row), at = row * columns_;
+      const Target room{computed_, rooms.of(worker)};
+      if (dtype_ != computed_) loops().convert(x + at, room, rows * columns_);
+      const Source from = dtype_ == computed_ ? x + at : room;
+      const Target to = out.data && out_ == computed_ ? out + at : room;
+      float* unwanted = statistics.of<float>(worker);
+      (rows == block_rows_ ? whole_ : last_)
+          ->run(worker,
+                {from.data, to.data, mean.data ? (mean + row).data : unwanted,
+                 variance.data ? (variance + row).data : unwanted + block_rows_, scale, bias},
+                scratchpads.of(worker));
+      if (out.data && out_ != computed_) loops().convert(to, out + at, rows * columns_);
+    };
+    parallel_for(ceil_div(rows_, block_rows_), 2 * block * kCostPerElement,
+                 [&](Index begin, Index end, int worker) {
+                   for (Index each = begin; each < end; ++each)
+                     normalize(each * block_rows_, worker);
+                 });
+    return whole_->name().c_str();
+  }
+
+  Index scratch_bytes() const override {
+    const bool widens = dtype_ != computed_ || out_ != computed_;
+    const Index workers = std::min<Index>(thread_count(), rows_);
+    return widens ? workers * block_rows_ * columns_ * sizeof(float) : 0;
+  }
+  Index held_bytes() const override { return 2 * Primitive::kHeldBytes; }
+
+ private:
+  dnnl::layer_normalization_forward::primitive_desc describe(Index rows, DType dtype) const {
+    const auto data = dense_matrix(rows, columns_, dtype);
+    const dnnl::memory::desc statistics({rows}, onednn_type(DType::float32),
+                                        dnnl::memory::format_tag::a);
+    return {cpu_engine(), dnnl::prop_kind::forward_training,
+            data,         data,
+            statistics,   epsilon_,
+            flags_,       own_scratchpad(),
+            true};
+  }
+
+  PrimitivePtr primitive(Index rows) const {
+    const std::vector<Index> key{DNNL_ARG_MEAN,
+                                 rows,
+                                 columns_,
+                                 static_cast<Index>(computed_),
+                                 static_cast<Index>(flags_),
+                                 __builtin_bit_cast(std::int32_t, epsilon_)};
+    return Primitive::shared(key, [&] {
+      return Primitive(describe(rows, computed_),
+                       {DNNL_ARG_SRC, DNNL_ARG_DST, DNNL_ARG_MEAN, DNNL_ARG_VARIANCE,
+                        DNNL_ARG_SCALE, DNNL_ARG_SHIFT});
+    });
+  }
+
+  Index rows_, columns_, block_rows_;
+  DType dtype_, out_, computed_;
+  float epsilon_;
+  dnnl::normalization_flags flags_ = dnnl::normalization_flags::none;
+  PrimitivePtr whole_, last_;
+};
+
+}  // namespace
+
+KernelPtr make_layer_norm(Index rows, Index columns, DType dtype, DType out, bool has_scale,
+                          bool has_bias, float epsilon) {
+  const SingleThreaded single_threaded;
+  return std::make_shared<LayerNorm>(rows, columns, dtype, out, has_scale, has_bias, epsilon);
+}
+
+// Each part of the rows keeps its own sums for scale and bias, so that threads cannot reorder them.
+KernelPtr make_layer_norm_grad(Index rows, Index columns, DType dtype, DType grad_out, DType out,
+                               float epsilon) {
+  const Index part_rows = std::max<Index>(16, ceil_div(rows, 256));
+  const Index parts = ceil_div(rows, part_rows);
+  return function_kernel("kernelserve:layer_norm_grad", [=](Arguments& arguments) {
+    const Target grad_x = arguments.allocate(0, out, rows * columns);
+    const Block partial(parts * 2 * columns * sizeof(float)), totals(2 * columns * sizeof(float));
+    const Scratch rooms(3 * columns * sizeof(float));
+
+    const auto differentiate = [&](Index part, float* room) {
+      float* sums = partial.data<float>() + part * 2 * columns;
+      std::fill_n(sums, 2 * columns, 0.0f);
+      for (Index row = part * part_rows; row < std::min(rows, (part + 1) * part_rows); ++row) {
+        const Index at = row * columns;
+        float* result = grad_x.data ? floats_for(grad_x + at, room) : room;
+        loops().layer_norm_grad(
+            {as_floats(arguments[0].source(dtype) + at, columns, room + columns),
+             as_floats(arguments[1].source(grad_out) + at, columns, room + 2 * columns),
+             arguments[2].as<float>(), result, sums, sums + columns},
+            columns, epsilon);
+        if (grad_x.data) store_floats(result, grad_x + at, columns);
+      }
+    };
+    parallel_for(parts, 4 * part_rows * columns * kCostPerElement,
+                 [&](Index begin, Index end, int worker) {
+                   for (Index part = begin; part < end; ++part) {
+                     differentiate(part, rooms.of<float>(worker));
+                   }
+                 });
+
+    loops().sum_rows(partial.data<float>(), parts, 2 * columns, totals.data<float>());
+    for (const int output : {1, 2}) {
+      const Target sums = arguments.allocate(output, DType::float32, columns);
+      if (sums.data) store_floats(totals.data<float>() + (output - 1) * columns, sums, columns);
+    }
+  });
+}
+
+}  // namespace kernelserve

@@ -1,0 +1,161 @@
+// The shape of the panels, and the primitives that multiply by them.
+#include "kernels/panels.h"
+
+#include "core/threads.h"
+#include "loops/loops.h"
+
+namespace kernelserve {
+namespace {
+
+constexpr Index kVector = 16;  // floats; narrower panels are not worth a blocked layout
+
+bool is_brgemm(const dnnl::primitive_desc& descriptor) {
+  return descriptor && std::string(descriptor.impl_info_str()).rfind("brg", 0) == 0;
+}
+
+// oneDNN 3.2 has a fast AVX2 kernel only in inner_product.
+bool prefers_inner_product() {
+  static const bool prefers = [] {
+    const auto square = dense_matrix(64, 64, DType::float32);
+    const dnnl::memory::desc any({64, 64}, square.get_data_type(), dnnl::memory::format_tag::any);
+    return !is_brgemm(dnnl::matmul::primitive_desc(cpu_engine(), square, square, square)) &&
+           is_brgemm(dnnl::inner_product_forward::primitive_desc(
+               cpu_engine(), dnnl::prop_kind::forward_inference, square, any, square));
+  }();
+  return prefers;
+}
+
+}  // namespace
+
+Panels::Panels(DType rows_dtype, PanelSource source, Index depth, Index columns, Index width)
+    : rows_dtype_(rows_dtype), source_(std::move(source)), depth_(depth), columns_(columns) {
+  const bool both_bfloat16 = rows_dtype == DType::bfloat16 && source_.dtype == DType::bfloat16;
+  computed_ = is_integer()                             ? DType::uint8
+              : both_bfloat16 && has_native_bfloat16() ? DType::bfloat16
+                                                       : DType::float32;
+  // Without VNNI, neighbouring products are first added in 16 bits, where they can saturate.
+  // A zero after every element leaves each product alone in its pair.
+  packed_depth_ = is_integer() && !has_vnni() ? 2 * depth : depth;
+
+  // Four AVX-512 vectors fill that kernel's registers; the AVX2 kernel works in blocks of 24.
+  const bool inner_product = computed_ == DType::float32 && prefers_inner_product();
+  count_ = ceil_div(columns, width > 0 ? width : inner_product ? 96 : 64);
+  const Index even = columns < kVector ? columns : round_up(ceil_div(columns, count_), kVector);
+  width_ = width > 0 ? width : even;
+  method_ = columns < kVector             ? Method::plain_matmul
+            : inner_product               ? Method::inner_product
+            : computed_ == DType::float32 ? Method::plain_matmul
+                                          : Method::packed_matmul;
+  choose_layout();
+
+  sums_offset_ = round_up(layout_.get_size(), kCacheLine);
+  panel_bytes_ = sums_offset_ + (is_integer() ? round_up(width_ * 4, kCacheLine) : 0);
+  pack_key_ = key(0);
+  pack_key_.insert(pack_key_.end(),
+                   {columns, source_.strides.row, source_.strides.column, source_.matrices});
+  pack_key_.insert(pack_key_.end(), source_.group_order.begin(), source_.group_order.end());
+}
+
+// oneDNN's choice for a full block of rows is imposed on the smaller blocks.
+void Panels::choose_layout() {
+  layout_ = panel_layout(Method::plain_matmul, false);
+  if (method_ == Method::plain_matmul) return;
+  const auto chosen = describe(method_, kMostRows, panel_layout(method_, true));
+  if (!is_brgemm(chosen) || !is_brgemm(describe(method_, 1, chosen.weights_desc(0)))) {
+    method_ = Method::plain_matmul;
+    return;
+  }
+  layout_ = chosen.weights_desc(0);
+  reorder_ = Primitive::shared(key(0), [&] {
+    return Primitive(dnnl::reorder::primitive_desc(cpu_engine(), panel_layout(method_, false),
+                                                   cpu_engine(), layout_, own_scratchpad()),
+                     {DNNL_ARG_FROM, DNNL_ARG_TO});
+  });
+}
+
+// A dense [depth, width] panel, which inner_product sees transposed.
+dnnl::memory::desc Panels::panel_layout(Method method, bool any) const {
+  using Tag = dnnl::memory::format_tag;
+  const auto type = onednn_type(panel_dtype());
+  if (method == Method::inner_product) {
+    return {{width_, packed_depth_}, type, any ? Tag::any : Tag::ba};
+  }
+  return {{packed_depth_, width_}, type, any ? Tag::any : Tag::ab};
+}
+
+dnnl::primitive_desc Panels::describe(Method method, Index rows,
+                                      const dnnl::memory::desc& weights) const {
+  const auto left = dense_matrix(rows, packed_depth_, computed_);
+  const auto tile = dense_matrix(rows, width_, is_integer() ? DType::int32 : DType::float32);
+  if (method == Method::inner_product) {
+    return dnnl::inner_product_forward::primitive_desc(
+        cpu_engine(), dnnl::prop_kind::forward_inference, left, weights, tile, own_scratchpad());
+  }
+  return dnnl::matmul::primitive_desc(cpu_engine(), left, weights, tile, own_scratchpad());
+}
+
+std::vector<Index> Panels::key(Index rows) const {
+  return {DNNL_ARG_WEIGHTS,
+          static_cast<Index>(method_),
+          static_cast<Index>(computed_),
+          packed_depth_,
+          width_,
+          rows};
+}
+
+void Panels::add_primitive(Index rows) {
+  const PrimitivePtr primitive = Primitive::shared(key(rows), [&] {
+    return Primitive(describe(method_, rows, layout_),
+                     {DNNL_ARG_SRC, DNNL_ARG_WEIGHTS, DNNL_ARG_DST});
+  });
+  scratchpad_bytes_ = std::max(scratchpad_bytes_, primitive->scratchpad_bytes());
+  primitives_[rows] = primitive;
+}
+
+// Blocks are a multiple of 16 rows or fewer than 16, which makes 23 primitives for all counts.
+void Panels::support(Index rows) {
+  const Index rest = rows % kMostRows;
+  if (rows >= kMostRows) add_primitive(kMostRows);
+  if (rest >= 16) add_primitive(rest - rest % 16);
+  if (rest % 16 > 0) add_primitive(rest % 16);
+}
+
+void Panels::support_up_to(Index rows, Index exactly) {
+  for (Index block = 1; block <= std::min(rows, kMostRows); ++block) {
+    if (block <= exactly || (block & (block - 1)) == 0) add_primitive(block);
+  }
+}
+
+void Panels::multiply(const char* staged, Index rows, const char* packed, float* tile,
+                      char* scratchpad, int worker) const {
+  while (rows > 0) {
+    const auto& [block, primitive] = *primitives_.lower_bound(rows);
+    primitive->run(worker, {staged, packed, tile}, scratchpad);
+    staged += block * row_bytes();
+    tile += block * width_;
+    rows -= block;
+  }
+}
+
+Quantization Panels::quantization(float x_scale, float x_zero_point, const Buffer* y_scale,
+                                  float y_zero_point) const {
+  if (!is_integer()) return {};
+  const float one = 1;
+  // stage() moves signed rows up by 128.
+  Quantization result{
+      x_zero_point + (rows_dtype_ == DType::int8 ? 128.0 : 0.0), y_zero_point,
+      y_scale ? arrange(y_scale->as<float>(), y_scale->count<float>() == 1) : arrange(&one, true)};
+  for (float& scale : result.scales) scale *= x_scale;
+  return result;
+}
+
+void Panels::dequantize(const Quantization& quantization, const std::int32_t* row_sums, Index panel,
+                        const char* packed, float* tile, Index rows) const {
+  if (!is_integer()) return;
+  loops().dequantize_tile({row_sums, reinterpret_cast<const std::int32_t*>(packed + sums_offset_),
+                           &quantization.scales[panel * width_], quantization.x_zero_point,
+                           quantization.y_zero_point, static_cast<double>(depth_)},
+                          tile, rows, width_);
+}
+
+}  // namespace kernelserve

@@ -1,0 +1,104 @@
+// The product that matmul and the LSTM are built on.
+//
+// The right-hand matrix is packed into narrow panels of columns, and a oneDNN primitive multiplies
+// a block of rows by one panel into a small dense tile. The packed layout and the primitives do not
+// depend on the number of rows, so every plan shares one pack and a handful of primitives.
+#pragma once
+
+#include <functional>
+#include <map>
+
+#include "core/kernel.h"
+#include "core/onednn.h"
+#include "kernels/matrix.h"
+
+namespace kernelserve {
+
+// A right-hand matrix, or several that follow each other, and which columns go into which panel.
+struct PanelSource {
+  DType dtype;
+  Strides strides;
+  Index matrices = 1;
+  // With several groups, a panel takes as many columns from each: the LSTM's gates.
+  std::vector<Index> group_order{0};
+};
+
+// The real values behind int8 operands.
+struct Quantization {
+  double x_zero_point = 0, y_zero_point = 0;
+  std::vector<float> scales;  // x's times y's, for each column of each panel
+};
+
+class Panels {
+ public:
+  static constexpr Index kMostRows = 128;  // of one primitive
+
+  // `rows_dtype` is the left-hand matrix's. Give a `width` to line up with another product's
+  // panels.
+  Panels(DType rows_dtype, PanelSource source, Index depth, Index columns, Index width = 0);
+
+  // Builds the primitives that multiply() needs for exactly this many rows.
+  void support(Index rows);
+  // Builds enough for any number up to `rows`, and all those up to `exactly` in a single call.
+  void support_up_to(Index rows, Index exactly);
+
+  Index count() const { return count_; }
+  Index width() const { return width_; }
+  bool is_integer() const { return rows_dtype_ == DType::uint8 || rows_dtype_ == DType::int8; }
+  const char* name() const { return primitives_.begin()->second->name().c_str(); }
+  Index held_bytes() const { return primitives_.size() * Primitive::kHeldBytes; }
+
+  // The left-hand side must first be staged, unless it is dense and already of this dtype.
+  bool takes_as_is(DType dtype) const { return !is_integer() && dtype == computed_; }
+  Index row_bytes() const { return packed_depth_ * item_size(computed_); }
+  // `sums` gets each row's sum if the product is an integer one and it is not null.
+  void stage(Source from, Strides strides, Index rows, char* to, std::int32_t* sums) const;
+
+  Index panel_bytes() const { return panel_bytes_; }
+  Index pack_bytes() const { return source_.matrices * count_ * panel_bytes_; }
+  Index pack_room_bytes() const;
+  // Packs one panel. Panels are numbered on from one matrix to the next.
+  void pack(const char* data, Index panel, char* to, char* room, int worker) const;
+  std::shared_ptr<Block> pack_all(const char* data) const;
+  // The pack kept for a resident tensor; null if it is not one, or is too large.
+  std::shared_ptr<Block> resident_pack(const Buffer& buffer) const;
+
+  // One value for each column, laid out as the panels are and padded with zeros.
+  std::vector<float> arrange(const float* values, bool repeated) const;
+  Quantization quantization(float x_scale, float x_zero_point, const Buffer* y_scale,
+                            float y_zero_point) const;
+
+  Index scratchpad_bytes() const { return scratchpad_bytes_; }
+  // tile[rows, width] = staged rows * packed panel. It holds int32 for an integer product.
+  void multiply(const char* staged, Index rows, const char* packed, float* tile, char* scratchpad,
+                int worker) const;
+  // Makes an integer product's tile real; does nothing to another.
+  void dequantize(const Quantization& quantization, const std::int32_t* row_sums, Index panel,
+                  const char* packed, float* tile, Index rows) const;
+
+ private:
+  enum class Method { plain_matmul, packed_matmul, inner_product };
+
+  void choose_layout();
+  dnnl::primitive_desc describe(Method method, Index rows, const dnnl::memory::desc& weights) const;
+  dnnl::memory::desc panel_layout(Method method, bool any) const;
+  std::vector<Index> key(Index rows) const;
+  void add_primitive(Index rows);
+  void fill(const char* data, char* pack) const;
+  DType panel_dtype() const { return is_integer() ? DType::int8 : computed_; }
+  Index groups() const { return static_cast<Index>(source_.group_order.size()); }
+  // Calls body(first column in the source, first column in the panel, columns) for each group.
+  void for_each_run(Index panel, const std::function<void(Index, Index, Index)>& body) const;
+
+  DType rows_dtype_, computed_;
+  PanelSource source_;
+  Index depth_, packed_depth_, columns_, count_, width_;
+  Method method_;
+  dnnl::memory::desc layout_;
+  Index sums_offset_, panel_bytes_, scratchpad_bytes_ = 0;
+  PrimitivePtr reorder_;                                      // null if the layout is plain
+  std::map<Index, PrimitivePtr, std::greater<>> primitives_;  // by rows
+  PackLayout pack_key_;
+};
+
+}  // namespace kernelserve

@@ -1,0 +1,209 @@
+// AXPY and sums over sparse rows. Duplicates are added in float32, and each row is rounded once.
+#include <numeric>
+#include <unordered_map>
+
+#include "core/threads.h"
+#include "kernels/function_kernel.h"
+#include "kernels/kernels.h"
+
+namespace kernelserve {
+namespace {
+
+constexpr Index kPiece = 2048;  // of a row, summed at a time
+// Rows lie anywhere in memory, so they are asked for this many ahead of their turn.
+constexpr Index kLookahead = 4;
+
+struct Entry {
+  Index row;
+  Source values;
+};
+
+// Stable, so that duplicates are always added in the order in which they were sent.
+void radix_sort(std::vector<Entry>& entries, Index height) {
+  const int bits = entries.size() < 2048 ? 8 : 11;
+  std::vector<Entry> sorted(entries.size());
+  for (int shift = 0; shift < 63 && (height - 1) >> shift > 0; shift += bits) {
+    const auto digit = [&](const Entry& entry) { return entry.row >> shift & ((1 << bits) - 1); };
+    std::vector<Index> starts((1 << bits) + 1);
+    for (const Entry& entry : entries) ++starts[digit(entry) + 1];
+    std::partial_sum(starts.begin(), starts.end(), starts.begin());
+    for (const Entry& entry : entries) sorted[starts[digit(entry)]++] = entry;
+    entries.swap(sorted);
+  }
+}
+
+void prefetch(Source row, Index width) {
+  const Index bytes = std::min<Index>(width * item_size(row.dtype), 8 * kCacheLine);
+  for (Index at = 0; at < bytes; at += kCacheLine) {
+    __builtin_prefetch(static_cast<const char*>(row.data) + at);
+  }
+}
+
+// Sparse rows, gathered into one group for each distinct row.
+class RowGroups {
+ public:
+  explicit RowGroups(Index width) : width_(width) {}
+
+  void add(const Index* rows, Index count, Source values) {
+    if (entries_.empty()) entries_.reserve(count);
+    for (Index at = 0; at < count; ++at) entries_.push_back({rows[at], values + at * width_});
+  }
+
+  void sort(Index height) {
+    radix_sort(entries_, height);
+    starts_.reserve(entries_.size() + 1);
+    for (std::size_t at = 0; at < entries_.size(); ++at) {
+      if (at == 0 || entries_[at].row != entries_[at - 1].row) starts_.push_back(at);
+    }
+    starts_.push_back(entries_.size());
+  }
+
+  Index count() const { return static_cast<Index>(starts_.size()) - 1; }
+  Index row(Index group) const { return entries_[starts_[group]].row; }
+
+  // Calls use(group, column, sum, size) for each piece of each group's sum, and soon(group) ahead.
+  template <class Soon, class Use>
+  void for_each_sum(const Soon& soon, const Use& use) const {
+    if (count() == 0) return;
+    const Index cost = ceil_div(entries_.size(), count()) * (2 * width_ + 32) * kCostPerElement;
+    parallel_for(count(), cost, [&](Index begin, Index end, int) {
+      float room[kPiece];
+      for (Index group = begin; group < end; ++group) {
+        if (group + kLookahead < count()) {
+          prefetch(entries_[starts_[group + kLookahead]].values, width_);
+          soon(group + kLookahead);
+        }
+        for (Index column = 0; column < width_; column += kPiece) {
+          const Index size = std::min(kPiece, width_ - column);
+          use(group, column, sum(group, column, size, room), size);
+        }
+      }
+    });
+  }
+
+ private:
+  Source sum(Index group, Index column, Index size, float* room) const {
+    const Entry *entry = &entries_[starts_[group]], *end = entries_.data() + starts_[group + 1];
+    if (entry + 1 == end) return entry->values + column;
+    loops().convert(entry->values + column, floats(room), size);
+    while (++entry < end) loops().axpy(1, entry->values + column, floats(room), floats(room), size);
+    return floats(room);
+  }
+
+  Index width_;
+  std::vector<Entry> entries_;
+  std::vector<Index> starts_;
+};
+
+// Where each of `wanted` first stands among `present`.
+std::vector<Index> find_rows(const Buffer& wanted, const Buffer& present) {
+  std::unordered_map<Index, Index> places(present.count<Index>());
+  for (Index at = 0; at < present.count<Index>(); ++at) places.emplace(present.as<Index>()[at], at);
+  std::vector<Index> found;
+  for (Index at = 0; at < wanted.count<Index>(); ++at) {
+    const Index row = wanted.as<Index>()[at];
+    const auto place = places.find(row);
+    if (place == places.end()) {
+      throw InvalidValue("row " + std::to_string(row) + " (element " + std::to_string(at) +
+                         " of the update's rows) is not among the " +
+                         std::to_string(present.count<Index>()) + " sparse rows being updated");
+    }
+    found.push_back(place->second);
+  }
+  return found;
+}
+
+// A plan reads variables as they were at its start, whatever it has committed by then.
+Buffer unaffected_by_commits(const Buffer& buffer) {
+  const bool is_variable = buffer.resident && buffer.resident->is_variable();
+  return is_variable ? Buffer::copy_of(buffer.data, buffer.bytes) : buffer;
+}
+
+struct Axpy {
+  enum Input { kAlpha, kX, kY, kXRows, kYRows };
+
+  float sign;
+  DType x_dtype, y_dtype;
+  std::optional<DType> out_dtype;
+  Index height, width;
+
+  void operator()(Arguments& arguments) const {
+    const float alpha = sign * arguments.scalar_or(kAlpha, 1);
+    const Buffer x = out_dtype ? arguments[kX] : unaffected_by_commits(arguments[kX]);
+    const Source y = arguments[kY].source(y_dtype);
+    const Index count = arguments[kY].bytes / item_size(y_dtype);
+    auto groups = arguments.has(kXRows) ? std::optional(group(arguments, x)) : std::nullopt;
+
+    if (out_dtype) {
+      const Target out = arguments.allocate(0, *out_dtype, count);
+      if (groups) {
+        parallel_spans(count,
+                       [&](Index at, Index size) { loops().convert(y + at, out + at, size); });
+      }
+      update(alpha, x, groups, y, out, count);
+      return;
+    }
+    const Resident* variable = arguments[kY].resident;
+    if (!variable || !variable->is_variable()) throw std::logic_error("not a variable");
+    arguments.commit = [=, groups = std::move(groups)] {
+      update(alpha, x, groups, y, {y_dtype, variable->data()}, count);
+      variable->drop_packs();
+    };
+  }
+
+  RowGroups group(const Arguments& arguments, const Buffer& x) const {
+    const Buffer& rows = arguments[kXRows];
+    RowGroups groups(width);
+    if (arguments.has(kYRows)) {
+      groups.add(find_rows(rows, arguments[kYRows]).data(), rows.count<Index>(), x.source(x_dtype));
+      groups.sort(arguments[kYRows].count<Index>());
+    } else {
+      groups.add(rows.as<Index>(), rows.count<Index>(), x.source(x_dtype));
+      groups.sort(height);
+    }
+    return groups;
+  }
+
+  void update(float alpha, const Buffer& x, const std::optional<RowGroups>& groups, Source y,
+              Target out, Index count) const {
+    if (!groups) {
+      parallel_spans(count, [&](Index at, Index size) {
+        loops().axpy(alpha, x.source(x_dtype) + at, y + at, out + at, size);
+      });
+      return;
+    }
+    groups->for_each_sum([&](Index group) { prefetch(y + groups->row(group) * width, width); },
+                         [&](Index group, Index column, Source sum, Index size) {
+                           const Index at = groups->row(group) * width + column;
+                           loops().axpy(alpha, sum, y + at, out + at, size);
+                         });
+  }
+};
+
+}  // namespace
+
+KernelPtr make_axpy(float sign, DType x, DType y, std::optional<DType> out, Index height,
+                    Index width) {
+  return function_kernel("kernelserve:axpy", Axpy{sign, x, y, out, height, width});
+}
+
+KernelPtr make_merge_rows(const std::vector<DType>& dtypes, DType out, Index height, Index width) {
+  return function_kernel("kernelserve:merge_rows", [=](Arguments& arguments) {
+    RowGroups groups(width);
+    for (int input = 0; input < arguments.input_count(); input += 2) {
+      groups.add(arguments[input].as<Index>(), arguments[input].count<Index>(),
+                 arguments[input + 1].source(dtypes[input / 2]));
+    }
+    groups.sort(height);
+
+    auto* rows = static_cast<Index*>(arguments.allocate(0, DType::int64, groups.count()).data);
+    for (Index group = 0; group < groups.count(); ++group) rows[group] = groups.row(group);
+    const Target values = arguments.allocate(1, out, groups.count() * width);
+    groups.for_each_sum([](Index) {},
+                        [&](Index group, Index column, Source sum, Index size) {
+                          loops().convert(sum, values + (group * width + column), size);
+                        });
+  });
+}
+
+}  // namespace kernelserve

@@ -1,0 +1,27 @@
+// Compiled once for each instruction set, which KERNELSERVE_LOOPS names. Nothing here may use an
+// inline function of the standard library: the linker could hand this copy of it to other code.
+#include "loops/loops.h"
+
+#include "loops/elementwise.h"
+#include "loops/rows.h"
+#include "loops/tiles.h"
+
+#define KERNELSERVE_QUOTE(name) #name
+#define KERNELSERVE_NAME(name) KERNELSERVE_QUOTE(name)
+
+namespace kernelserve {
+
+extern const Loops KERNELSERVE_LOOPS = {KERNELSERVE_NAME(KERNELSERVE_LOOPS),
+                                        convert,
+                                        unary,
+                                        binary,
+                                        shuffle,
+                                        axpy,
+                                        finish_tile,
+                                        dequantize_tile,
+                                        sum_rows,
+                                        softmax,
+                                        lstm_cell,
+                                        layer_norm_grad};
+
+}  // namespace kernelserve

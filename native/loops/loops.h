@@ -1,0 +1,131 @@
+// Our own vector loops. They are single-threaded, see only pointers and counts, and exist once for
+// each instruction set.
+#pragma once
+
+#include "core/dtype.h"
+
+namespace kernelserve {
+
+enum class Function {
+  // Of one operand.
+  identity,
+  relu,
+  gelu,
+  gelu_tanh,
+  tanh,
+  sigmoid,
+  swish,
+  exp,
+  log,
+  sqrt,
+  softplus,
+  round,  // to nearest even
+  gelu_slope,
+  gelu_tanh_slope,
+  tanh_slope,
+  sigmoid_slope,
+  swish_slope,
+  // Of two.
+  add,
+  subtract,
+  multiply,
+  divide,
+  maximum,
+  minimum,
+  greater,  // 1 or 0
+  keep,     // a where b is not zero, else zero even if a is NaN
+};
+
+KERNELSERVE_INLINE bool is_binary(Function function) { return function >= Function::add; }
+
+// An array of floats, or one float that stands for all of them.
+struct Floats {
+  const float* data;
+  bool repeated;
+};
+
+// How eight neighbouring elements of a broadcast come from its source. They always lie within two
+// windows of eight; lanes 0-7 pick from the first window and 8-15 from the second.
+struct Shuffle {
+  static constexpr int kLanes = 8;
+  std::int32_t lanes[kLanes];
+  std::int32_t windows[2];
+};
+
+// A block of rows that are `stride` floats apart.
+template <class Float>
+struct Rows {
+  Float* data;
+  Index stride;
+};
+
+// Turns exact integer products into real ones: (sum - row term - column term) * column scale.
+struct Dequantization {
+  const std::int32_t* row_sums;  // may be null if y_zero_point is 0
+  const std::int32_t* column_sums;
+  const float* column_scales;
+  double x_zero_point, y_zero_point, depth;
+};
+
+struct LstmActivations {
+  Function gate, candidate, cell;
+};
+
+// One step of some units of some sequences. A row of sums holds the gates i, f, c, o side by side.
+struct LstmCell {
+  Index rows, units;
+  const float *from_input, *from_hidden;  // [rows, 4 * units]
+  const float* bias;                      // [4 * units]
+  const float* peepholes;                 // [3 * units], or null
+  float* cell;                            // [rows, units], updated
+  float* planes;                          // [4, rows, units]; the first comes back as hidden
+};
+
+// One row of LayerNorm's backward pass. grad_scale and grad_bias are added to.
+struct NormGradient {
+  const float *x, *grad_out, *scale;
+  float *grad_x, *grad_scale, *grad_bias;
+};
+
+struct Loops {
+  const char* name;
+
+  // Integers are rounded to nearest even and saturate; NaN becomes 0. It passes through float32.
+  void (*convert)(Source from, Target to, Index count);
+  void (*unary)(Function function, const float* x, float* out, Index count);
+  // Both operands may be repeated only if count is 1.
+  void (*binary)(Function function, Floats a, Floats b, float* out, Index count);
+  void (*shuffle)(const float* source, const Shuffle* shuffles, Index count, float* out);
+  // out = alpha * x + y, rounded once. out may be y.
+  void (*axpy)(float alpha, Source x, Source y, Target out, Index count);
+  // out = tile + bias + residual, where either may be null. out may be the tile.
+  void (*finish_tile)(Rows<const float> tile, const float* bias, Rows<const float> residual,
+                      Rows<float> out, Index rows, Index columns);
+  // In place: the tile holds int32 before and float32 after.
+  void (*dequantize_tile)(const Dequantization& terms, void* tile, Index rows, Index width);
+  void (*sum_rows)(const float* x, Index rows, Index columns, float* out);
+  void (*softmax)(const float* x, float* out, Index rows, Index columns, bool logarithm);
+  void (*lstm_cell)(const LstmCell& cell, LstmActivations activations);
+  void (*layer_norm_grad)(const NormGradient& row, Index columns, float epsilon);
+};
+
+// The widest loops that this CPU runs, or those that KERNELSERVE_ISA names if they are narrower.
+const Loops& loops();
+
+// The elements as floats: where they are if they are float32, and else widened into `room`.
+KERNELSERVE_INLINE const float* as_floats(Source source, Index count, float* room) {
+  if (source.dtype == DType::float32) return static_cast<const float*>(source.data);
+  loops().convert(source, floats(room), count);
+  return room;
+}
+
+// Where to compute floats that are bound for `target`; pass them to store_floats afterwards.
+KERNELSERVE_INLINE float* floats_for(Target target, float* room) {
+  return target.dtype == DType::float32 ? static_cast<float*>(target.data) : room;
+}
+
+KERNELSERVE_INLINE void store_floats(const float* values, Target target, Index count) {
+  if (values != target.data) loops().convert(floats(values), target, count);
+}
+
+}  // namespace kernelserve

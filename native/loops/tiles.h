@@ -1,0 +1,87 @@
+// What happens to a product's tile while it is still in the cache. Part of loops.cpp.
+#pragma once
+
+#include "loops/rows.h"
+
+namespace kernelserve {
+namespace {
+
+// A tile's rows are a few vectors long, too short to repay the set-up of a compiler's vector loop.
+// Calls body(get, put) across a row, where get(row) reads some of it and put(row, values) writes.
+template <class Body>
+KERNELSERVE_INLINE void across(Index columns, const Body& body) {
+  Index i = 0;
+  for (; i + kLanes <= columns; i += kLanes) {
+    body([=](const float* row) { return load(row + i); },
+         [=](float* row, Vector values) { __builtin_memcpy(row + i, &values, sizeof values); });
+  }
+  for (; i < columns; ++i) {
+    body([=](const float* row) { return row[i]; }, [=](float* row, float x) { row[i] = x; });
+  }
+}
+
+[[gnu::flatten]] void finish_tile(Rows<const float> tile, const float* bias,
+                                  Rows<const float> residual, Rows<float> out, Index rows,
+                                  Index columns) {
+  for (Index row = 0; row < rows; ++row) {
+    across(columns, [=](auto get, auto put) {
+      auto values = get(tile.data + row * tile.stride);
+      if (bias) values += get(bias);
+      if (residual.data) values += get(residual.data + row * residual.stride);
+      put(out.data + row * out.stride, values);
+    });
+  }
+}
+
+// Doubles hold these integers exactly.
+void dequantize_tile(const Dequantization& terms, void* tile, Index rows, Index width) {
+  const std::int32_t* column_sums = terms.column_sums;
+  const float* scales = terms.column_scales;
+  const double x_zero = terms.x_zero_point;
+  auto* values = static_cast<float*>(tile);
+  for (Index row = 0; row < rows; ++row, values += width) {
+    const double row_term =
+        terms.row_sums ? terms.y_zero_point * (terms.row_sums[row] - terms.depth * x_zero) : 0;
+    each(width, [=](Index i) {
+      const auto product = static_cast<std::int32_t>(bits_of(values[i]));
+      values[i] = static_cast<float>(product - x_zero * column_sums[i] - row_term) * scales[i];
+    });
+  }
+}
+
+// Each gate is laid out as a plane of its own, so that an activation is one long loop.
+[[gnu::flatten]] void lstm_cell(const LstmCell& step, LstmActivations activations) {
+  const Index rows = step.rows, units = step.units, plane = rows * units;
+  float *cell = step.cell, *input = step.planes, *forget = input + plane;
+  float *candidate = forget + plane, *output = candidate + plane;
+
+  const auto sum_gate = [=](Index gate, Index peephole, float* to) {
+    const float* weights =
+        step.peepholes && peephole >= 0 ? step.peepholes + peephole * units : nullptr;
+    for (Index row = 0; row < rows; ++row) {
+      const Index at = (4 * row + gate) * units;
+      across(units, [&](auto get, auto put) {
+        auto z =
+            get(step.from_input + at) + get(step.from_hidden + at) + get(step.bias + gate * units);
+        if (weights) z += get(weights) * get(cell + row * units);
+        put(to + row * units, z);
+      });
+    }
+  };
+
+  sum_gate(0, 0, input);
+  sum_gate(1, 1, forget);
+  sum_gate(2, -1, candidate);
+  unary(activations.gate, input, input, 2 * plane);
+  unary(activations.candidate, candidate, candidate, plane);
+  across(plane, [=](auto get, auto put) {
+    put(cell, get(forget) * get(cell) + get(input) * get(candidate));
+  });
+  sum_gate(3, 2, output);
+  unary(activations.gate, output, output, plane);
+  unary(activations.cell, cell, input, plane);
+  across(plane, [=](auto get, auto put) { put(input, get(input) * get(output)); });
+}
+
+}  // namespace
+}  // namespace kernelserve

@@ -1,0 +1,102 @@
+"""The module built from native/. kernels/kernels.h there describes each kernel's arguments."""
+
+from collections.abc import Sequence
+from typing import TypeAlias
+
+_Shape: TypeAlias = Sequence[int]
+_Input: TypeAlias = Resident | memoryview | bytes | None
+
+class StepFailed(Exception):
+    """args are the group of the step that met a bad value, and a message."""
+
+class Kernel:
+    @property
+    def scratch_bytes(self) -> int: ...
+    @property
+    def held_bytes(self) -> int: ...
+
+class Resident:
+    def __init__(self, data: memoryview, is_variable: bool, /) -> None: ...
+    def __buffer__(self, flags: int, /) -> memoryview: ...
+
+class Plan:
+    def __init__(
+        self,
+        input_bytes_and_alignments: Sequence[tuple[int, int]],
+        kernels_inputs_outputs_and_groups: Sequence[tuple[Kernel, list[int], list[int], int]],
+        outputs: Sequence[int],
+        groups: int,
+        /,
+    ) -> None: ...
+    def run(
+        self, inputs: list[_Input], /
+    ) -> tuple[list[memoryview], list[tuple[str, float]], float]:
+        """The outputs, each group's implementation and microseconds, and those spent packing."""
+    def prepare(self, inputs: list[_Input], /) -> None: ...
+
+def allocate(nbytes: int, /) -> memoryview: ...
+def configure(threads: int, pack_bytes: int, /) -> None: ...
+def info() -> dict[str, object]: ...
+def pack_stats() -> tuple[int, int, int]:
+    """How many packs are kept, their bytes, and how many were ever made."""
+
+def map(
+    formula: Sequence[int | str],
+    dtypes: Sequence[str],
+    shapes: Sequence[_Shape],
+    shape: _Shape,
+    out: str,
+    /,
+) -> Kernel: ...
+def cast(source: str, out: str, /) -> Kernel: ...
+def copy(
+    placements: Sequence[tuple[_Shape, int, _Shape, int, _Shape]], dtype: str, count: int, /
+) -> Kernel: ...
+def gather(height: int, width: int, dtype: str, out: str, /) -> Kernel: ...
+def one_hot(classes: int, /) -> Kernel: ...
+def check_rows(what: str, height: int, /) -> Kernel: ...
+def sum(outer: int, axis: int, inner: int, dtype: str, /) -> Kernel: ...
+def softmax(rows: int, columns: int, dtype: str, out: str, logarithm: bool, /) -> Kernel: ...
+def layer_norm(
+    rows: int,
+    columns: int,
+    dtype: str,
+    out: str,
+    has_scale: bool,
+    has_bias: bool,
+    epsilon: float,
+    /,
+) -> Kernel: ...
+def layer_norm_grad(
+    rows: int, columns: int, dtype: str, grad_out: str, out: str, epsilon: float, /
+) -> Kernel: ...
+def axpy(sign: float, x: str, y: str, out: str | None, height: int, width: int, /) -> Kernel: ...
+def merge_rows(dtypes: Sequence[str], out: str, height: int, width: int, /) -> Kernel: ...
+def product(
+    *,
+    x: tuple[str, _Shape, bool],
+    y: tuple[str, _Shape, bool],
+    rows: int,
+    depth: int,
+    columns: int,
+    y_may_be_resident: bool,
+    activation: str,
+    residual: str,
+    out: str,
+) -> Kernel: ...
+def lstm(
+    *,
+    layout: str,
+    steps: int | None,
+    sequences: int,
+    inputs: int,
+    units: int,
+    gate_blocks: Sequence[int],
+    reverse: bool,
+    activations: Sequence[str],
+    x: str,
+    weight_x: str,
+    weight_h: str,
+    hidden: str,
+    cell: str,
+) -> Kernel: ...
