@@ -6,6 +6,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
+import numpy as np
+
 if TYPE_CHECKING:
     from .node import Node
 
@@ -23,6 +25,7 @@ class Input:
     sparse: bool = False  # may be sparse rows
     many: bool = False  # a list of values
     weight: bool = False  # worth keeping resident; calls that share it can be merged
+    differentiable: bool = True
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,6 +37,7 @@ class Attr:
     required: bool = False
     choices: tuple[str, ...] = ()
     runtime: bool = False  # read on every call, so that a new value needs no new plan
+    differentiable: bool = True  # the gradient operator takes it too
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,6 +47,9 @@ class Output:
     optional: bool = False  # returned only when asked for
     needs: str | None = None  # exists only if this input is given and is a float tensor
     many: bool = False  # one for each entry of a list input: name_0, name_1, ...
+
+
+OUT_DTYPE = Attr("out_dtype", "dtype", None, "Overrides the dtype of the results")
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,7 +64,36 @@ class Operator:
     batching: Literal["rows", "sequences"] | None = None  # how calls merge along x's first axis
     input_named: Mapping[str, Input] = field(init=False)
     attr_named: Mapping[str, Attr] = field(init=False)
+    usual_outputs: frozenset[str] | None = field(init=False)  # None if they depend on the inputs
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "attrs", (*self.attrs, OUT_DTYPE))
         object.__setattr__(self, "input_named", {each.name: each for each in self.inputs})
         object.__setattr__(self, "attr_named", {each.name: each for each in self.attrs})
+        usual = frozenset(each.name for each in self.outputs if not each.optional)
+        depends = "in_place" in self.attr_named or any(each.needs for each in self.outputs)
+        object.__setattr__(self, "usual_outputs", None if depends else usual)
+
+
+def gradient_of(
+    forward: Operator, lower: Callable[[Node], None], out_shape: tuple[int, ...]
+) -> Operator:
+    """Declares `<forward>_grad`. `out_shape` is that of the result of the forward example."""
+    grad_out = Input("grad_out", "Gradient of the loss with respect to `out`", data=False)
+    example = dict(forward.example)
+    example["inputs"] = {**example["inputs"], "grad_out": np.ones(out_shape).tolist()}
+    return Operator(
+        name=f"{forward.name}_grad",
+        doc=f"The gradients of `{forward.name}`.",
+        inputs=(*forward.inputs, grad_out),
+        attrs=tuple(a for a in forward.attrs if a.differentiable and a is not OUT_DTYPE),
+        outputs=tuple(
+            Output(
+                f"grad_{each.name}", f"Shaped like `{each.name}`", needs=each.name, many=each.many
+            )
+            for each in forward.inputs
+            if each.differentiable
+        ),
+        lower=lower,
+        example=example,
+    )

@@ -1,0 +1,70 @@
+"""The operators. Each family's module declares them, checks their uses and picks their kernels."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from . import (
+    elementwise,
+    embedding,
+    layer_norm,
+    lstm,
+    movement,
+    products,
+    quantization,
+    reductions,
+    softmax,
+    unary,
+    updates,
+)
+from .declaration import Operator
+
+_FAMILIES = (
+    lstm,
+    products,
+    elementwise,
+    layer_norm,
+    updates,
+    embedding,
+    unary,
+    softmax,
+    reductions,
+    movement,
+    quantization,
+)
+OPERATORS: dict[str, Operator] = {op.name: op for family in _FAMILIES for op in family.OPERATORS}
+
+
+def describe(operator: Operator) -> dict[str, Any]:
+    """The operator's entry in GET /v1/ops."""
+    return {
+        "name": operator.name,
+        "doc": operator.doc,
+        "inputs": [
+            {
+                "name": i.name,
+                "doc": i.doc,
+                "optional": i.optional,
+                "sparse": i.sparse,
+                "list": i.many,
+            }
+            for i in operator.inputs
+        ],
+        "attrs": [
+            {
+                "name": a.name,
+                "doc": a.doc,
+                "kind": a.kind,
+                "default": a.default,
+                "required": a.required,
+                "choices": list(a.choices),
+                "runtime": a.runtime,
+            }
+            for a in operator.attrs
+        ],
+        "outputs": [
+            {"name": o.name, "doc": o.doc, "optional": o.optional, "numbered": o.many}
+            for o in operator.outputs
+        ],
+        "example": dict(operator.example),
+    }

@@ -1,0 +1,94 @@
+"""The small steps that many operators are made of."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Sequence
+from functools import partial
+from itertools import groupby
+from typing import NamedTuple, overload
+
+from kernelserve import _native
+
+from .formula import Operand, evaluate, of
+from .graph import ELEMENT_WORK, Graph, Shape, Var
+from .shapes import padded, strides_of
+
+
+class Placement(NamedTuple):
+    """Where a block of `shape` elements is read and written, counted in elements."""
+
+    shape: Shape
+    from_offset: int
+    from_strides: Shape
+    to_offset: int
+    to_strides: Shape
+
+
+@overload
+def cast(graph: Graph, x: Var, dtype: str) -> Var: ...
+@overload
+def cast(graph: Graph, x: Var | None, dtype: str) -> Var | None: ...
+def cast(graph: Graph, x: Var | None, dtype: str) -> Var | None:
+    """As ndarray.astype, and free if there is nothing to change."""
+    if x is None or x.dtype == dtype:
+        return x
+    out = graph.new(dtype, x.shape, ragged=x.ragged)
+    if out.size or out.ragged:
+        graph.emit(partial(_native.cast, x.dtype, dtype), [x], [out])
+    return out
+
+
+def copy(graph: Graph, parts: Sequence[tuple[Var, Placement]], dtype: str, shape: Shape) -> Var:
+    """A tensor put together from `parts`, and zero wherever they leave it uncovered."""
+    parts = [(cast(graph, x, dtype), place) for x, place in parts if 0 not in place.shape]
+    out = graph.new(dtype, shape)
+    if out.size:
+        build = partial(_native.copy, tuple(place for _, place in parts), dtype, out.size)
+        graph.emit(build, [x for x, _ in parts], [out])
+    return out
+
+
+def transpose(graph: Graph, x: Var, axes: Sequence[int]) -> Var:
+    shape = tuple(x.shape[axis] for axis in axes)
+    moved = [axis for axis in axes if x.shape[axis] != 1]
+    if moved == sorted(moved):
+        return x.view(shape)
+    strides = strides_of(x.shape)
+    place = Placement(shape, 0, tuple(strides[axis] for axis in axes), 0, strides_of(shape))
+    return copy(graph, [(x, place)], x.dtype, shape)
+
+
+def sum_axes(graph: Graph, x: Var, axes: Collection[int]) -> Var:
+    """Sums in float32, and leaves the summed dimensions as 1."""
+    shape = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
+    if x.size == 0:
+        return evaluate(graph, 0, shape, "float32")
+    dimensions = [(axis in axes, size) for axis, size in enumerate(x.shape) if size != 1]
+    runs = [
+        (summed, math.prod(size for _, size in run))
+        for summed, run in groupby(dimensions, key=lambda dimension: dimension[0])
+    ]
+    # Outer runs go first: their rows are the longest, and they leave less for the others.
+    outer, inner = 1, x.size
+    for summed, size in runs:
+        inner //= size
+        if not summed:
+            outer *= size
+            continue
+        out = graph.new("float32", (outer * inner,))
+        build = partial(_native.sum, outer, size, inner, x.dtype)
+        graph.emit(build, [x], [out], work=x.size * ELEMENT_WORK)
+        x = out
+    return x.view(shape)
+
+
+def sum_to(graph: Graph, value: Operand, shape: Shape, target: Shape, dtype: str) -> Var:
+    """Undoes a broadcast from `target` to `shape` by summing, as a gradient must."""
+    axes = [axis for axis, size in enumerate(padded(target, len(shape))) if size != shape[axis]]
+    if not axes:
+        return evaluate(graph, value, shape, dtype).view(target)
+    plain = of(value).plain
+    full = plain if plain and plain.shape == shape else evaluate(graph, value, shape, "float32")
+    total = sum_axes(graph, full, axes)
+    return evaluate(graph, total, total.shape, dtype).view(target)

@@ -1,0 +1,104 @@
+"""The six operators of two broadcast tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import partial
+
+from kernelserve.errors import ServiceError
+
+from .blocks import sum_to
+from .declaration import Attr, Input, Operator, Output, gradient_of
+from .formula import Formula, apply, evaluate, of
+from .graph import Shape, Var
+from .node import Node
+from .quantization import BYTE_DTYPES, real, scale_attrs, to_output
+from .shapes import broadcast
+from .unary import ACTIVATION, backward
+
+_FORMULAS = {
+    "add": "x + y",
+    "subtract": "x - y",
+    "multiply": "x * y",
+    "divide": "x / y",
+    "maximum": "max(x, y)",
+    "minimum": "min(x, y)",
+}
+
+
+def _aligned(node: Node) -> tuple[Var, Var, Shape]:
+    """x and y shaped so that NumPy's rule places them as `axis` asks, and the result's shape."""
+    x, y, axis = node["x"], node["y"], node.attr("axis")
+    given, gap = f"x {x} and y {y}", abs(x.rank - y.rank)
+    if not -1 <= axis <= gap:
+        message = f"axis must be -1, or from 0 to {gap}, for {given}, but is {axis}"
+        raise ServiceError("invalid_attribute", message)
+    if axis >= 0:
+        trailing = (1,) * (gap - axis)
+        x, y = (
+            (x.view(x.shape + trailing), y) if x.rank < y.rank else (x, y.view(y.shape + trailing))
+        )
+    shape = broadcast(x.shape, y.shape)
+    if shape is None:
+        where = f" at axis {axis}" if axis >= 0 else ""
+        message = f"{given} do not broadcast{where}: facing sizes must be equal, or one must be 1"
+        raise ServiceError("shape_mismatch", message)
+    return x, y, shape
+
+
+def _lower(name: str, node: Node) -> None:
+    x, y, shape = _aligned(node)
+    value = apply(node.attr("activation"), apply(name, real(node, "x", x), real(node, "y", y)))
+    dtype = node.dtype(x.dtype if node.data_dtypes() <= BYTE_DTYPES else None)
+    node.results["out"] = evaluate(node.graph, to_output(node, value), shape, dtype)
+
+
+def _partials(name: str, x: Var, y: Var, grad: Formula) -> tuple[Formula, Formula]:
+    match name:
+        case "add":
+            return grad, grad
+        case "subtract":
+            return grad, -grad
+        case "multiply":
+            return grad * y, grad * x
+        case "divide":
+            return grad / y, -grad * (of(x) / y / y)
+        case _:
+            x_wins = apply("greater", x, y) if name == "maximum" else apply("greater", y, x)
+            return apply("keep", grad, x_wins), apply("keep", grad, x_wins - 1)
+
+
+def _lower_gradient(name: str, node: Node) -> None:
+    x, y, shape = _aligned(node)
+    grad = of(node.grad_out(shape))
+    if scale := node.runtime("out_scale"):
+        grad /= scale
+    if activation := node.attr("activation"):
+        through = backward(activation, apply(name, x, y), grad)
+        grad = of(evaluate(node.graph, through, shape, "float32"))
+    for_x, for_y = _partials(name, x, y, grad)
+    node.gradient("x", partial(sum_to, node.graph, for_x, shape, x.shape))
+    node.gradient("y", partial(sum_to, node.graph, for_y, shape, y.shape))
+
+
+def _declare(name: str, formula: str) -> Iterator[Operator]:
+    forward = Operator(
+        name=name,
+        doc=f"`activation({formula})`, where either side may broadcast.",
+        inputs=(Input("x", "The left operand"), Input("y", "The right operand")),
+        attrs=(
+            Attr("axis", "int", -1, "Where the operand of lower rank starts; -1 is NumPy's rule"),
+            ACTIVATION,
+            *scale_attrs("x"),
+            *scale_attrs("y"),
+            *scale_attrs("out", gradient=True),
+        ),
+        outputs=(Output("out", "The broadcast result; in `x`'s dtype if both are 8-bit"),),
+        lower=partial(_lower, name),
+        example={"inputs": {"x": [[1, 2, 3], [4, 5, 6]], "y": [10, 20, 30]}},
+    )
+    yield forward
+    yield gradient_of(forward, partial(_lower_gradient, name), (2, 3))
+
+
+OPERATORS = tuple(op for item in _FORMULAS.items() for op in _declare(*item))

@@ -1,0 +1,57 @@
+"""Looking rows up in a table."""
+
+from __future__ import annotations
+
+import math
+from functools import partial
+
+from kernelserve import _native
+from kernelserve.errors import ServiceError
+
+from .blocks import cast
+from .declaration import Input, Operator, Output, gradient_of
+from .graph import Shape, SparseVar, Var
+from .node import Node
+
+
+def _checked(node: Node) -> tuple[Var, Var, Shape]:
+    table, ids = node["table"], node.indices("ids")
+    if table.rank == 0:
+        raise ServiceError("shape_mismatch", f"table must be [height, ...], but is {table}")
+    return table, ids, ids.shape + table.shape[1:]
+
+
+def _lower(node: Node) -> None:
+    table, ids, shape = _checked(node)
+    dtype = node.moved_dtype()
+    # The kernel converts as it copies, but through float32, which only suits a float32 result.
+    out = node.graph.new(dtype if dtype == "float32" else table.dtype, shape)
+    height, width = table.shape[0], math.prod(table.shape[1:])
+    build = partial(_native.gather, height, width, table.dtype, out.dtype)
+    node.graph.emit(build, [table, ids], [out])
+    node.results["out"] = cast(node.graph, out, dtype)
+
+
+def _lower_gradient(node: Node) -> None:
+    table, ids, shape = _checked(node)
+    values = node.grad_out(shape).view((ids.size, *table.shape[1:]))
+    node.graph.emit(partial(_native.check_rows, "ids", table.shape[0]), [ids], [])
+    if node.wants("grad_table"):
+        values = cast(node.graph, values, node.dtype(table.dtype))
+        node.results["grad_table"] = SparseVar(ids.view((ids.size,)), values, table.shape[0])
+
+
+_EMBEDDING = Operator(
+    name="embedding",
+    doc="`table[ids]`. Its gradient is sparse rows, one for each id.",
+    inputs=(
+        Input("table", "[height, ...]", weight=True),
+        Input("ids", "Integers in [0, height)", data=False, indices=True, differentiable=False),
+    ),
+    attrs=(),
+    outputs=(Output("out", "`ids`' shape, then a row's"),),
+    lower=_lower,
+    example={"inputs": {"table": [[1, 2], [3, 4], [5, 6]], "ids": [2, 0, 2]}},
+)
+
+OPERATORS = (_EMBEDDING, gradient_of(_EMBEDDING, _lower_gradient, (3, 2)))

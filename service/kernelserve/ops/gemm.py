@@ -1,0 +1,114 @@
+"""Emits matrix products, for operators that have already checked their shapes."""
+
+from __future__ import annotations
+
+import math
+from functools import partial
+from typing import NamedTuple
+
+from kernelserve import _native
+
+from .blocks import sum_to
+from .formula import apply, evaluate, of
+from .graph import ELEMENT_WORK, Graph, Shape, Var
+from .shapes import broadcast, padded
+
+
+class Matrices(NamedTuple):
+    """A tensor of rank 2 or more, seen as a batch of matrices that may be stored transposed."""
+
+    var: Var
+    transposed: bool = False
+
+    @property
+    def batch(self) -> Shape:
+        return self.var.shape[:-2]
+
+    @property
+    def rows(self) -> int:
+        return self.var.shape[-1 if self.transposed else -2]
+
+    @property
+    def columns(self) -> int:
+        return self.var.shape[-2 if self.transposed else -1]
+
+    def flipped(self) -> Matrices:
+        return Matrices(self.var, not self.transposed)
+
+    def stacked(self) -> Matrices:
+        """All the stored matrices as one tall one."""
+        shape = self.var.shape
+        return Matrices(self.var.view((math.prod(shape[:-1]), shape[-1])), self.transposed)
+
+
+class Epilogue(NamedTuple):
+    """activation(product + bias) + residual"""
+
+    bias: Var | None = None  # float32, one for each column
+    activation: str | None = None
+    residual: Var | None = None  # as large as the result
+    # For an int8 y: x_scale, x_zero_point, y_scale and y_zero_point.
+    quantization: tuple[Var | None, ...] = ()
+
+
+def product_shape(x: Matrices, y: Matrices) -> Shape | None:
+    batch = broadcast(x.batch, y.batch)
+    return None if batch is None or x.columns != y.rows else (*batch, x.rows, y.columns)
+
+
+def multiply(
+    graph: Graph, x: Matrices, y: Matrices, dtype: str, epilogue: Epilogue | None = None
+) -> Var:
+    shape = product_shape(x, y)
+    assert shape is not None
+    bias, activation, residual, quantization = epilogue or Epilogue()
+    if x.columns == 0 or 0 in shape:  # oneDNN would leave the result unwritten
+        value = apply(activation, bias or 0)
+        return evaluate(graph, value + residual.view(shape) if residual else value, shape, dtype)
+
+    out = graph.new(dtype, shape)
+    if math.prod(y.batch) == 1 and not x.transposed:
+        x, y = x.stacked(), y.stacked()
+    rank = max(len(x.batch), len(y.batch))
+    build = partial(
+        _native.product,
+        x=(x.var.dtype, padded(x.batch, rank), x.transposed),
+        y=(y.var.dtype, padded(y.batch, rank), y.transposed),
+        rows=x.rows,
+        depth=x.columns,
+        columns=y.columns,
+        y_may_be_resident=graph.is_feed(y.var),
+        activation=activation or "identity",
+        residual=residual.dtype if residual else "float32",
+        out=dtype,
+    )
+    # Calling a kernel takes as long as this much work, however small its matrices are.
+    calls = out.size // (x.rows * y.columns) * 20_000
+    work = 2 * out.size * x.columns + (x.var.size + y.var.size) * ELEMENT_WORK + calls
+    graph.emit(build, [x.var, y.var, bias, residual, *quantization], [out], work=work)
+    return out
+
+
+def x_gradient(graph: Graph, x: Matrices, y: Matrices, grad: Var, dtype: str) -> Var:
+    """Of x·y with respect to x as it is stored."""
+    if x.transposed:
+        return _summed_product(graph, y, Matrices(grad, True), x.var.shape, dtype)
+    return _summed_product(graph, Matrices(grad), y.flipped(), x.var.shape, dtype)
+
+
+def y_gradient(graph: Graph, x: Matrices, y: Matrices, grad: Var, dtype: str) -> Var:
+    """Of x·y with respect to y as it is stored."""
+    grads = Matrices(grad)
+    if math.prod(y.batch) == 1 and not x.transposed:  # the product itself then sums over the batch
+        x, y, grads = x.stacked(), y.stacked(), grads.stacked()
+    if y.transposed:
+        return _summed_product(graph, grads.flipped(), x, y.var.shape, dtype)
+    return _summed_product(graph, x.flipped(), grads, y.var.shape, dtype)
+
+
+def _summed_product(graph: Graph, a: Matrices, b: Matrices, target: Shape, dtype: str) -> Var:
+    shape = product_shape(a, b)
+    assert shape is not None
+    if math.prod(shape) == math.prod(target):
+        return multiply(graph, a, b, dtype)
+    return sum_to(graph, of(multiply(graph, a, b, "float32")), shape, target, dtype)

@@ -1,0 +1,232 @@
+"""Collects the kernels that operators emit, counts their cost, and makes a native plan of them."""
+
+from __future__ import annotations
+
+import math
+import struct
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import NamedTuple, TypeAlias
+
+from kernelserve import _native
+from kernelserve.errors import ServiceError
+from kernelserve_client._values import ITEM_SIZES
+
+Shape: TypeAlias = tuple[int, ...]
+
+# Work is counted in the floating-point operations of a product. This is one element's worth.
+ELEMENT_WORK = 16
+_ABSENT = -1
+_STEP_BYTES = 1024
+
+
+@dataclass(slots=True, frozen=True)
+class Var:
+    """A tensor that will be in `slot` when the plan runs."""
+
+    dtype: str
+    shape: Shape
+    slot: int
+    ragged: bool = False  # the first dimension changes from call to call
+    bare: bool = False  # sent as a bare number, so it follows the other operands' dtype
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * ITEM_SIZES[self.dtype]
+
+    def view(self, shape: Sequence[int]) -> Var:
+        """The same elements under another shape, which costs nothing."""
+        return Var(self.dtype, tuple(shape), self.slot)
+
+    def __str__(self) -> str:
+        return str(list(self.shape))
+
+
+@dataclass(slots=True, frozen=True)
+class SparseVar:
+    rows: Var
+    values: Var
+    height: int
+
+    @property
+    def dtype(self) -> str:
+        return self.values.dtype
+
+    @property
+    def shape(self) -> Shape:
+        """Of the dense tensor that the rows are part of."""
+        return (self.height, *self.values.shape[1:])
+
+    def __str__(self) -> str:
+        return f"{list(self.shape)} (sparse rows with values {self.values})"
+
+
+class Limits(NamedTuple):
+    memory: int
+    work: float
+    rank: int
+
+    def check(self, memory: int, work: float) -> None:
+        if memory > self.memory:
+            raise ServiceError(
+                "too_large",
+                f"this needs {memory:,} bytes of memory, and max_request_bytes is {self.memory:,}",
+            )
+        if work > self.work:
+            raise ServiceError(
+                "too_large",
+                f"this needs {work:.3g} operations, and max_request_work is {self.work:.3g}",
+            )
+
+
+@dataclass(slots=True)
+class Cost:
+    """Of the call that a plan was built for, and of each ragged row more than that call had."""
+
+    memory: int = 0
+    work: int = 0
+    row_memory: int = 0
+    row_work: int = 0
+
+
+class _Step(NamedTuple):
+    kernel: _native.Kernel
+    inputs: list[int]
+    outputs: list[int]
+    group: int
+
+
+@dataclass(slots=True)
+class Graph:
+    limits: Limits
+    group: int = 0  # the program step that is being lowered
+    cost: Cost = field(default_factory=Cost)
+    # For each feed that is written in place, the step that does it and the input's name there.
+    updated: dict[int, tuple[int, str]] = field(default_factory=dict)
+    constants: dict[bytes, Var] = field(default_factory=dict)
+    _vars: list[Var] = field(default_factory=list)
+    _feed_count: int = 0
+    _steps: list[_Step] = field(default_factory=list)
+    _kernels: dict[Hashable, _native.Kernel] = field(default_factory=dict)
+
+    def feed(self, dtype: str, shape: Shape, *, ragged: bool, bare: bool) -> Var:
+        """An input of the plan. All of them come before anything else."""
+        self._feed_count += 1
+        return self._add(Var(dtype, shape, len(self._vars), ragged, bare))
+
+    def is_feed(self, var: Var) -> bool:
+        return var.slot < self._feed_count
+
+    def new(self, dtype: str, shape: Sequence[int], *, ragged: bool = False) -> Var:
+        """A tensor for a kernel to write. An empty one needs no kernel."""
+        shape = self.checked(shape)
+        var = self._add(Var(dtype, shape, len(self._vars), ragged))
+        if var.nbytes > self.limits.memory:
+            raise ServiceError(
+                "too_large",
+                f"a {dtype} result of shape {var} takes {var.nbytes:,} bytes, "
+                f"and max_request_bytes is {self.limits.memory:,}",
+            )
+        if ragged:
+            self.cost.row_memory += math.prod(shape[1:]) * ITEM_SIZES[dtype]
+        return var
+
+    def checked(self, shape: Sequence[int]) -> Shape:
+        if len(shape) > self.limits.rank:
+            message = f"a result would have rank {len(shape)}, and max_rank is {self.limits.rank}"
+            raise ServiceError("too_large", message)
+        if math.prod(filter(None, shape)) >= 1 << 59:
+            raise ServiceError("too_large", f"the shape {list(shape)} is too large to address")
+        return tuple(shape)
+
+    def number(self, value: float) -> Var:
+        data = struct.pack("<f", value)
+        if data not in self.constants:
+            self.constants[data] = self._add(Var("float32", (), len(self._vars)))
+        return self.constants[data]
+
+    def emit(
+        self,
+        build: partial[_native.Kernel],
+        inputs: Sequence[Var | None],
+        outputs: Sequence[Var | None],
+        *,
+        work: int = 0,
+        row_work: int = 0,
+    ) -> None:
+        """Adds a step. `work` comes on top of writing the outputs."""
+        self.cost.work += work + sum(var.size for var in outputs if var) * ELEMENT_WORK
+        self.cost.row_work += row_work
+        self.limits.check(0, self.cost.work)
+        key = (build.func, build.args, tuple(build.keywords.values()))
+        kernel = self._kernels.get(key) or self._kernels.setdefault(key, build())
+        self._steps.append(_Step(kernel, _slots(inputs), _slots(outputs), self.group))
+
+    def owned(self, var: Var) -> Var:
+        """`var` in memory of its own, as a result must be: an input's may change or be reused."""
+        if not self.is_feed(var):
+            return var
+        copy = self._add(Var(var.dtype, var.shape, len(self._vars), var.ragged))
+        self.emit(partial(_native.cast, var.dtype, var.dtype), [var], [copy])
+        return copy
+
+    def finish(self, outputs: Sequence[Var], groups: int) -> _native.Plan:
+        """The plan, whose inputs are the feeds and then the constants."""
+        inputs = [*self._vars[: self._feed_count], *self.constants.values()]
+        given = [var.slot for var in inputs]
+        self.cost.memory = self._peak_memory(set(given), outputs)
+        self.limits.check(self.cost.memory, self.cost.work)
+
+        made = sorted(set(range(len(self._vars))) - set(given))
+        place = {slot: index for index, slot in enumerate(given + made)} | {_ABSENT: _ABSENT}
+        return _native.Plan(
+            [(-1 if var.ragged else var.nbytes, ITEM_SIZES[var.dtype]) for var in inputs],
+            [
+                (kernel, [place[slot] for slot in reads], [place[slot] for slot in writes], group)
+                for kernel, reads, writes, group in self._steps
+            ],
+            [place[var.slot] for var in outputs],
+            groups,
+        )
+
+    @property
+    def held_bytes(self) -> int:
+        """Roughly what the plan keeps in memory. Primitives that it shares are counted in full."""
+        kernels = sum(kernel.held_bytes for kernel in self._kernels.values())
+        return kernels + _STEP_BYTES * (len(self._steps) + len(self._vars))
+
+    def _add(self, var: Var) -> Var:
+        self._vars.append(var)
+        return var
+
+    def _peak_memory(self, given: set[int], outputs: Sequence[Var]) -> int:
+        """Walks back through the steps; a slot is alive from its step until its last use."""
+        kept = {var.slot for var in outputs}
+        for step in self._steps:
+            if not step.outputs or step.outputs == [_ABSENT]:  # an update, held until the commit
+                kept.update(step.inputs)
+        skipped = given | {_ABSENT}
+        alive = kept - skipped
+        peak = total = sum(self._vars[slot].nbytes for slot in alive)
+        for step in reversed(self._steps):
+            for slot in {*step.inputs, *step.outputs} - skipped - alive:
+                alive.add(slot)
+                total += self._vars[slot].nbytes
+            peak = max(peak, total + step.kernel.scratch_bytes)
+            for slot in alive.intersection(step.outputs):
+                alive.remove(slot)
+                total -= self._vars[slot].nbytes
+        return peak
+
+
+def _slots(variables: Sequence[Var | None]) -> list[int]:
+    return [var.slot if var else _ABSENT for var in variables]

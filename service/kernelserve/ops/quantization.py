@@ -1,0 +1,98 @@
+"""8-bit tensors, by ONNX's convention: real = (q - zero_point) * scale."""
+
+from __future__ import annotations
+
+from kernelserve.errors import ServiceError
+
+from .declaration import Attr, Input, Operator, Output
+from .formula import Formula, Operand, apply, evaluate, of
+from .graph import Var
+from .node import Node
+
+BYTE_DTYPES = frozenset({"int8", "uint8"})
+# 255 * 128 * this still fits the int32 that integer products add up in.
+_DEEPEST_PRODUCT = 65536
+
+
+def scale_attrs(
+    name: str, *, per_column: bool = False, gradient: bool = False
+) -> tuple[Attr, Attr]:
+    doc = f"The real size of one step of `{name}`" + (", or one per column" if per_column else "")
+    zero = f"The value of `{name}` that stands for zero"
+    return (
+        Attr(f"{name}_scale", "scale", 1, doc, runtime=True, differentiable=gradient),
+        Attr(f"{name}_zero_point", "int", 0, zero, runtime=True, differentiable=False),
+    )
+
+
+def real(node: Node, name: str, q: Var, columns: int = 1, *, transposed: bool = False) -> Formula:
+    """The real values of `q`, by the attributes that start with `name`."""
+    value = of(q)
+    if zero_point := node.runtime(f"{name}_zero_point"):
+        value -= zero_point
+    if scale := node.runtime(f"{name}_scale", columns):
+        value *= scale.view((scale.size, 1)) if transposed else scale
+    return value
+
+
+def to_output(node: Node, value: Operand) -> Formula:
+    """Applies out_scale and out_zero_point. Storing the result as an integer rounds it."""
+    result = of(value)
+    if scale := node.runtime("out_scale"):
+        result /= scale
+    if zero_point := node.runtime("out_zero_point"):
+        result += zero_point
+    return result
+
+
+def check_depth(depth: int, described: str) -> None:
+    if depth > _DEEPEST_PRODUCT:
+        raise ServiceError(
+            "shape_mismatch",
+            f"an int8 product is exact only up to an inner size of {_DEEPEST_PRODUCT}, "
+            f"but {described} has {depth}. Split it, or cast to float32.",
+        )
+
+
+def _columns(x: Var) -> int:
+    return x.shape[-1] if x.shape else 1
+
+
+def _quantize(node: Node) -> None:
+    x, dtype = node["x"], node.dtype("uint8")
+    if dtype not in BYTE_DTYPES:
+        raise ServiceError("invalid_attribute", f"out_dtype must be uint8 or int8, but is {dtype}")
+    steps = apply("round", of(x) / (node.runtime("out_scale", _columns(x)) or 1))
+    shifted = steps + (node.runtime("out_zero_point") or 0)
+    node.results["out"] = evaluate(node.graph, shifted, x.shape, dtype)
+
+
+def _dequantize(node: Node) -> None:
+    x = node["x"]
+    values = real(node, "x", x, _columns(x))
+    node.results["out"] = evaluate(node.graph, values, x.shape, node.dtype("float32"))
+
+
+OPERATORS = (
+    Operator(
+        name="quantize",
+        doc="`round(x / out_scale) + out_zero_point`, to nearest even and saturating.",
+        inputs=(Input("x", "Real values"),),
+        attrs=scale_attrs("out", per_column=True),
+        outputs=(Output("out", "uint8, or int8 with `out_dtype`"),),
+        lower=_quantize,
+        example={"inputs": {"x": [-1, 0, 1]}, "attrs": {"out_scale": 0.01, "out_zero_point": 128}},
+    ),
+    Operator(
+        name="dequantize",
+        doc="`(x - x_zero_point) * x_scale`.",
+        inputs=(Input("x", "Quantised values"),),
+        attrs=scale_attrs("x", per_column=True),
+        outputs=(Output("out", "float32"),),
+        lower=_dequantize,
+        example={
+            "inputs": {"x": {"dtype": "uint8", "shape": [3], "data": [28, 128, 228]}},
+            "attrs": {"x_scale": 0.01, "x_zero_point": 128},
+        },
+    ),
+)

@@ -1,0 +1,61 @@
+"""Sums and means over axes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from functools import partial
+
+from .blocks import sum_axes
+from .declaration import Attr, Input, Operator, Output, gradient_of
+from .formula import Formula, evaluate, of
+from .graph import Shape, Var
+from .node import Node
+
+
+def _axes_and_shape(node: Node) -> tuple[list[int], Shape]:
+    x = node["x"]
+    axes = list(range(x.rank)) if node.attr("axis") is None else node.axes("axis", x)
+    if node.attr("keepdims"):
+        return axes, _kept(x, axes)
+    return axes, tuple(size for axis, size in enumerate(x.shape) if axis not in axes)
+
+
+def _kept(x: Var, axes: list[int]) -> Shape:
+    return tuple(1 if axis in axes else size for axis, size in enumerate(x.shape))
+
+
+def _scaled(value: Var, x: Var, axes: list[int], mean: bool) -> Formula:
+    return of(value) / math.prod(x.shape[axis] for axis in axes) if mean else of(value)
+
+
+def _lower(mean: bool, node: Node) -> None:
+    x, (axes, shape) = node["x"], _axes_and_shape(node)
+    total = sum_axes(node.graph, x, axes).view(shape)
+    node.results["out"] = evaluate(node.graph, _scaled(total, x, axes, mean), shape, node.dtype())
+
+
+def _lower_gradient(mean: bool, node: Node) -> None:
+    x, (axes, shape) = node["x"], _axes_and_shape(node)
+    grad = node.grad_out(shape).view(_kept(x, axes))
+    node.gradient("x", partial(evaluate, node.graph, _scaled(grad, x, axes, mean), x.shape))
+
+
+def _declare(kind: str) -> Iterator[Operator]:
+    forward = Operator(
+        name=f"reduce_{kind}",
+        doc=f"The {kind} over some axes, as `numpy.{kind}`.",
+        inputs=(Input("x", "Any tensor"),),
+        attrs=(
+            Attr("axis", "axes", None, "An axis or a list of them; all if absent"),
+            Attr("keepdims", "flag", False, "Keep the reduced axes, with size 1"),
+        ),
+        outputs=(Output("out", f"The {kind}s"),),
+        lower=partial(_lower, kind == "mean"),
+        example={"inputs": {"x": [[1, 2, 3], [4, 5, 6]]}, "attrs": {"axis": [1]}},
+    )
+    yield forward
+    yield gradient_of(forward, partial(_lower_gradient, kind == "mean"), (2,))
+
+
+OPERATORS = (*_declare("sum"), *_declare("mean"))

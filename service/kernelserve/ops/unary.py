@@ -1,0 +1,64 @@
+"""Functions of one tensor, which other operators also fuse as activations."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from .declaration import Attr, Input, Operator, Output, gradient_of
+from .formula import Formula, Operand, apply, evaluate, of
+from .node import Node
+
+_ACTIVATIONS = {
+    "relu": "`max(x, 0)`.",
+    "gelu": "`x * (1 + erf(x / sqrt(2))) / 2`.",
+    "gelu_tanh": "GELU's approximation by `tanh`.",
+    "tanh": "The hyperbolic tangent.",
+    "sigmoid": "`1 / (1 + exp(-x))`.",
+    "swish": "`x * sigmoid(x)`, also called SiLU.",
+}
+_OTHERS = {"exp": "The exponential.", "log": "The natural logarithm.", "sqrt": "The square root."}
+
+ACTIVATION = Attr("activation", "choice", None, "Applied to the result", choices=(*_ACTIVATIONS,))
+
+
+def backward(function: str | None, x: Operand, grad: Operand) -> Formula:
+    """The gradient with respect to `x`, given that with respect to `function(x)`."""
+    match function:
+        case None:
+            return of(grad)
+        case "relu":
+            return apply("keep", grad, apply("greater", x, 0))
+        case "exp":
+            return apply("exp", x) * grad
+        case "log":
+            return of(grad) / x
+        case "sqrt":
+            return of(grad) / (apply("sqrt", x) * 2)
+        case _:
+            return apply(f"{function}_slope", x) * grad
+
+
+def _declare(name: str, doc: str) -> Iterator[Operator]:
+    def lower(node: Node) -> None:
+        x = node["x"]
+        node.results["out"] = evaluate(node.graph, apply(name, x), x.shape, node.dtype())
+
+    def lower_gradient(node: Node) -> None:
+        x = node["x"]
+        grad = backward(name, x, node.grad_out(x.shape))
+        node.gradient("x", lambda dtype: evaluate(node.graph, grad, x.shape, dtype))
+
+    forward = Operator(
+        name=name,
+        doc=doc,
+        inputs=(Input("x", "Any tensor"),),
+        attrs=(),
+        outputs=(Output("out", "Shaped like `x`"),),
+        lower=lower,
+        example={"inputs": {"x": [0.5, 1, 2]}},
+    )
+    yield forward
+    yield gradient_of(forward, lower_gradient, (3,))
+
+
+OPERATORS = tuple(op for item in (_ACTIVATIONS | _OTHERS).items() for op in _declare(*item))

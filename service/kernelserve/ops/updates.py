@@ -1,0 +1,163 @@
+"""axpy, sgd and sum, on dense tensors and sparse rows."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from functools import partial
+
+from kernelserve import _native
+from kernelserve.errors import ServiceError
+from kernelserve_client._values import FLOAT_DTYPES
+
+from .blocks import cast
+from .declaration import Attr, Input, Operator, Output
+from .formula import Formula, evaluate
+from .graph import ELEMENT_WORK, Graph, SparseVar, Var
+from .node import Node, Operand
+
+
+def _width(operand: Operand) -> int:
+    return math.prod(operand.shape[1:])
+
+
+def _checked(graph: Graph, name: str, operand: Operand) -> Operand:
+    """Sparse rows with int64 indices that are known to be in range."""
+    if isinstance(operand, Var):
+        return operand
+    rows = cast(graph, operand.rows, "int64")
+    graph.emit(partial(_native.check_rows, f"the rows of {name}", operand.height), [rows], [])
+    return SparseVar(rows, operand.values, operand.height)
+
+
+def _add_scaled(
+    graph: Graph, sign: int, alpha: Var | None, x: Operand, y: Operand, dtype: str | None
+) -> Operand | None:
+    """y + sign * alpha * x. With no `dtype`, y is changed in place and nothing is returned."""
+    x_rows, x_values = (x.rows, x.values) if isinstance(x, SparseVar) else (None, x)
+    y_rows, y_values = (y.rows, y.values) if isinstance(y, SparseVar) else (None, y)
+    out = graph.new(dtype, y_values.shape, ragged=y_values.ragged) if dtype else None
+    height = y.shape[0] if y.shape else 1
+    graph.emit(
+        partial(_native.axpy, sign, x.dtype, y.dtype, dtype, height, _width(y)),
+        [alpha, x_values, y_values, x_rows, y_rows],
+        [out],
+        work=2 * x_values.size * ELEMENT_WORK,
+        row_work=(2 * _width(y) + 64) * ELEMENT_WORK if x_rows else 0,
+    )
+    return SparseVar(y_rows, out, y.shape[0]) if y_rows and out else out
+
+
+def _variable(node: Node, name: str, y: Operand) -> Var:
+    """Whether the feed is indeed a variable is checked on every call."""
+    if not isinstance(y, Var) or not node.graph.is_feed(y):
+        raise ServiceError("invalid_request", f"in_place needs {name} to be a variable")
+    if y.dtype not in FLOAT_DTYPES:
+        raise ServiceError("dtype_mismatch", f"in_place needs floats, but {name} is {y.dtype} {y}")
+    if node.dtype(y.dtype) != y.dtype:
+        message = f"a variable keeps its dtype: {name} is {y.dtype}, and out_dtype {node.dtype()}"
+        raise ServiceError("variable_conflict", message)
+    return y
+
+
+def _lower_update(x_name: str, y_name: str, factor: str, sign: int, node: Node) -> None:
+    graph, (x,), (y,) = node.graph, node.operands(x_name), node.operands(y_name)
+    if x.shape != y.shape:
+        message = f"{x_name} and {y_name} must have the same shape, but are {x} and {y}"
+        raise ServiceError("shape_mismatch", message)
+    if isinstance(y, SparseVar) and isinstance(x, Var):
+        message = f"{y_name} is {y}, so {x_name} must be sparse rows too, but is a dense {x}"
+        raise ServiceError("invalid_tensor", message)
+    dtype = None if node.attr("in_place") else node.dtype()
+    if dtype is None:
+        graph.updated[_variable(node, y_name, y).slot] = (graph.group, y_name)
+    x, y = _checked(graph, x_name, x), _checked(graph, y_name, y)
+    if out := _add_scaled(graph, sign, node.runtime(factor), x, y, dtype):
+        node.results["out"] = out
+
+
+def _merge(graph: Graph, parts: Sequence[SparseVar], dtype: str) -> SparseVar:
+    first, width = parts[0], _width(parts[0])
+    most = sum(part.rows.size for part in parts)
+    rows = graph.new("int64", (most,), ragged=True)
+    values = graph.new(dtype, (most, *first.shape[1:]), ragged=True)
+    graph.emit(
+        partial(
+            _native.merge_rows, tuple(part.dtype for part in parts), dtype, first.height, width
+        ),
+        [var for part in parts for var in (part.rows, part.values)],
+        [rows, values],
+        work=values.size * ELEMENT_WORK,
+        row_work=(2 * width + 64) * ELEMENT_WORK,
+    )
+    return SparseVar(rows, values, first.height)
+
+
+def _lower_sum(node: Node) -> None:
+    graph, xs, dtype = node.graph, node.operands("xs"), node.dtype()
+    for index, x in enumerate(xs):
+        if x.shape != xs[0].shape:
+            message = (
+                f"all of xs must have the same shape, but xs[0] is {xs[0]} and xs[{index}] is {x}"
+            )
+            raise ServiceError("shape_mismatch", message)
+    xs = [_checked(graph, f"xs[{index}]", x) for index, x in enumerate(xs)]
+    sparse = [x for x in xs if isinstance(x, SparseVar)]
+    dense = [x for x in xs if isinstance(x, Var)]
+    if not dense:
+        node.results["out"] = _merge(graph, sparse, dtype)
+        return
+
+    chain = Formula((dense[0], *(term for x in dense[1:] for term in (x, "add"))))
+    if not sparse:
+        node.results["out"] = evaluate(graph, chain, xs[0].shape, dtype)
+        return
+    base = chain.plain or evaluate(graph, chain, xs[0].shape, "float32")
+    rows = sparse[0] if len(sparse) == 1 else _merge(graph, sparse, "float32")
+    node.results["out"] = _add_scaled(graph, 1, None, rows, base, dtype) or base
+
+
+_IN_PLACE = Attr("in_place", "flag", False, "Update the variable where it is, and return nothing")
+_ROWS = {"rows": [2, 0], "values": [[1, 1], [2, 2]], "height": 3}
+_TABLE = [[1, 2], [3, 4], [5, 6]]
+
+OPERATORS = (
+    Operator(
+        name="axpy",
+        doc="`alpha * x + y`.",
+        inputs=(
+            Input("x", "Shaped like `y`; may be sparse rows", sparse=True),
+            Input("y", "Dense, or sparse rows that include all of `x`'s", sparse=True),
+        ),
+        attrs=(Attr("alpha", "number", 1, "The factor of `x`", runtime=True), _IN_PLACE),
+        outputs=(Output("out", "Of the same form as `y`"),),
+        lower=partial(_lower_update, "x", "y", "alpha", 1),
+        example={"inputs": {"x": [1, 2, 3], "y": [10, 20, 30]}, "attrs": {"alpha": 0.5}},
+    ),
+    Operator(
+        name="sgd",
+        doc="`param - learning_rate * grad`.",
+        inputs=(
+            Input("param", "Dense, or sparse rows that include all of `grad`'s", sparse=True),
+            Input("grad", "Shaped like `param`; may be sparse rows", sparse=True),
+        ),
+        attrs=(
+            Attr("learning_rate", "number", None, "The step size", required=True, runtime=True),
+            _IN_PLACE,
+        ),
+        outputs=(Output("out", "Of the same form as `param`"),),
+        lower=partial(_lower_update, "grad", "param", "learning_rate", -1),
+        example={"inputs": {"param": _TABLE, "grad": _ROWS}, "attrs": {"learning_rate": 0.1}},
+    ),
+    Operator(
+        name="sum",
+        doc="The sum of tensors of one shape.",
+        inputs=(Input("xs", "A list of dense tensors and sparse rows", sparse=True, many=True),),
+        attrs=(),
+        outputs=(
+            Output("out", "Sorted, unique sparse rows if all of `xs` are sparse; else dense"),
+        ),
+        lower=_lower_sum,
+        example={"inputs": {"xs": [_TABLE, _ROWS]}},
+    ),
+)
