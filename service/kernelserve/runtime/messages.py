@@ -108,5 +108,4 @@ class Result:
     variables: dict[str, Stamp]
     prepare_us: float
     compute_us: float
-    queue_us: float = 0.0  # the rest of the time spent in the engine
     batch_size: int = 1

@@ -147,9 +147,9 @@ def _read_model_file(path: Path) -> _ModelFile:
     except (ValueError, RecursionError) as error:
         raise StartupError(f"{path} is not valid JSON: {error}") from error
     version = document.get("format_version") if isinstance(document, dict) else None
-    if version not in (None, FORMAT_VERSION):
+    if isinstance(version, int) and version != FORMAT_VERSION:
         raise StartupError(
-            f"{path}: format_version is {version!r:.20} and this release reads {FORMAT_VERSION}. "
+            f"{path}: format_version is {version} and this release reads {FORMAT_VERSION}. "
             "If a newer release saved the model, upgrade kernelserve."
         )
     try:

@@ -1,0 +1,147 @@
+"""Runs waiting calls that share resident weights as one call, and splits its results.
+
+The calls are laid end to end along x's first axis. No kernel mixes rows or sequences, so one
+caller's NaN cannot reach another.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from kernelserve import _native
+from kernelserve.ops import OPERATORS
+from kernelserve.ops.graph import Var
+from kernelserve_client._values import Tensor
+from kernelserve_client._wire import NUMPY_DTYPES
+
+from .binding import Binding
+from .buffers import joined
+from .cache import PlanCache
+from .messages import Result
+from .plan import Plan, bytes_in
+from .recipe import RAGGED, Recipe
+
+# A call larger than this keeps the weights busy by itself.
+_MOST_ROWS = 512
+_MOST_BYTES = 1 << 20
+
+
+class Share(NamedTuple):
+    """One call's part in a batch."""
+
+    key: Hashable
+    plan: Plan
+    binding: Binding
+    cache: str
+    # For each input that is laid end to end: its feed, its shape in the batch, and its data.
+    parts: dict[str, tuple[int | None, tuple[int, ...], memoryview]]
+
+
+def share_of(plan: Plan, binding: Binding, cache: str) -> Share | None:
+    """None if the call cannot be merged with others."""
+    step = plan.recipe.steps[0]
+    operator = OPERATORS[step.op]
+    if plan.recipe.outputs is not None or operator.batching is None:
+        return None
+
+    feeds = {name: source for name, (source,) in step.inputs if isinstance(source, int)}
+    weights, parts = [], {}
+    for name, feed in feeds.items():
+        buffer = binding.buffers[feed]
+        is_weight = operator.input_named[name].weight
+        if is_weight and isinstance(buffer, _native.Resident):
+            weights.append(binding.variables.get(feed) or buffer)
+        elif not is_weight and isinstance(buffer, memoryview) and 0 < len(buffer) <= _MOST_BYTES:
+            parts[name] = (feed, binding.shape(feed), buffer)
+        else:
+            return None
+
+    share = Share(None, plan, binding, cache, dict(parts))
+    fits = _fit_sequences(share) if operator.batching == "sequences" else _fit_rows(share, feeds)
+    if not fits or share.parts["x"][1][0] > _MOST_ROWS:
+        return None
+    forms = [
+        (name, binding.feeds[feed][0], shape[1:])
+        for name, (feed, shape, _) in share.parts.items()
+        if feed is not None and name != "lengths"
+    ]
+    numbers = [binding.buffers[feed] for _, feed in step.runtime_attrs if isinstance(feed, int)]
+    return share._replace(key=(step, *weights, *forms, *numbers))
+
+
+def _fit_rows(share: Share, feeds: dict[str, int]) -> bool:
+    """Whether x's first axis is the result's, and nothing else depends on its size."""
+    step, ranks = (
+        share.plan.recipe.steps[0],
+        {n: len(share.binding.shape(f)) for n, f in feeds.items()},
+    )
+    return (
+        share.parts.keys() == {"x"}
+        and ranks["x"] >= 2
+        and (ranks["y"] <= 2 or step.op == "mul")
+        and ranks.get("bias", 0) <= 1
+        and ("transpose_x", True) not in step.attrs
+    )
+
+
+def _fit_sequences(share: Share) -> bool:
+    """Makes the call a packed one with int64 lengths. A padded batch of one is packed already."""
+    feed, shape, data = share.parts["x"]
+    if len(shape) == 3:
+        batch_first = ("batch_first", True) in share.plan.recipe.steps[0].attrs
+        sequences, steps = shape[:2] if batch_first else shape[1::-1]
+        if sequences != 1:
+            return False
+        shape = (steps, shape[2])
+    share.parts["x"] = (feed, shape, data)
+
+    feed, lengths = None, [shape[0]]
+    if given := share.parts.get("lengths"):
+        feed, _, data = given
+        assert feed is not None
+        lengths = np.frombuffer(data, NUMPY_DTYPES[share.binding.feeds[feed][0]]).tolist()
+    share.parts["lengths"] = (feed, (len(lengths),), np.array(lengths, np.int64).data.cast("B"))
+    # Wrong lengths would shift the sequences of everyone behind.
+    return min(lengths) >= 0 and sum(lengths) == shape[0]
+
+
+def run(shares: Sequence[Share], cache: PlanCache) -> list[Result]:
+    binding, recipe = _merged(shares)
+    plan = cache.find(recipe) or cache.build(recipe, binding)
+    plan.admit(binding, cache.limits)
+    whole = plan.run(binding, "hit")
+
+    rest = {name: out.data for name, out in whole.outputs.items() if isinstance(out, Tensor)}
+    results = []
+    for share in shares:
+        pieces = []
+        for name, output in share.plan.outputs.items():
+            assert isinstance(output, Var)
+            size = bytes_in(share.binding, output)
+            pieces.append(rest[name][:size])
+            rest[name] = rest[name][size:]
+        report = whole.kernels[0].copy()
+        report["cache"] = share.cache
+        outputs = share.plan.results(pieces, share.binding)
+        times = whole.prepare_us, whole.compute_us
+        results.append(Result(outputs, [report], {}, *times, batch_size=len(shares)))
+    return results
+
+
+def _merged(shares: Sequence[Share]) -> tuple[Binding, Recipe]:
+    first = shares[0]
+    binding, step = first.binding.copy(), first.plan.recipe.steps[0]
+    for name, (feed, shape, _) in first.parts.items():
+        if feed is None:
+            feed = binding.add("int64", shape, None)
+            step = step._replace(inputs=(*step.inputs, (name, (feed,))))
+        rows = sum(share.parts[name][1][0] for share in shares)
+        if name == "x" and "lengths" in first.parts:
+            binding.rows[feed], rows = rows, RAGGED
+        dtype = "int64" if name == "lengths" else binding.feeds[feed][0]
+        binding.feeds[feed] = (dtype, (rows, *shape[1:]))
+        binding.buffers[feed] = joined([share.parts[name][2] for share in shares])
+    return binding, Recipe(tuple(binding.feeds), (step,))

@@ -1,0 +1,63 @@
+"""The warm cache: plans by recipe, bounded by entries and by bytes."""
+
+from __future__ import annotations
+
+import threading
+from collections import OrderedDict
+
+from kernelserve import _native
+from kernelserve.ops.graph import Limits
+
+from .binding import Binding
+from .plan import Plan
+from .planner import build_plan
+from .recipe import Recipe
+
+
+class PlanCache:
+    def __init__(self, max_entries: int, max_bytes: int, limits: Limits) -> None:
+        self.limits = limits
+        self._max_entries = max_entries
+        self._max_bytes = max_bytes
+        self._plans: OrderedDict[Recipe, Plan] = OrderedDict()  # least recently used first
+        self._bytes = self._hits = self._misses = self._evictions = 0
+        self._lock = threading.Lock()
+
+    def find(self, recipe: Recipe) -> Plan | None:
+        with self._lock:
+            if plan := self._plans.get(recipe):
+                self._plans.move_to_end(plan.recipe)
+                self._hits += 1
+            return plan
+
+    def build(self, recipe: Recipe, binding: Binding) -> Plan:
+        plan = build_plan(recipe, binding, self.limits)
+        with self._lock:
+            self._misses += 1
+            if plan.held_bytes <= self._max_bytes and recipe not in self._plans:
+                self._plans[recipe] = plan
+                self._bytes += plan.held_bytes
+            while len(self._plans) > self._max_entries or self._bytes > self._max_bytes:
+                self._bytes -= self._plans.popitem(last=False)[1].held_bytes
+                self._evictions += 1
+        return plan
+
+    def clear(self) -> None:
+        with self._lock:
+            self._plans.clear()
+            self._bytes = 0
+
+    def stats(self) -> dict[str, int]:
+        packed_weights, packed_bytes, packings = _native.pack_stats()
+        return {
+            "entries": len(self._plans),
+            "bytes": self._bytes,
+            "hits": self._hits,
+            "misses": self._misses,
+            "evictions": self._evictions,
+            "max_entries": self._max_entries,
+            "max_bytes": self._max_bytes,
+            "packed_weights": packed_weights,
+            "packed_bytes": packed_bytes,
+            "packings": packings,
+        }

@@ -1,0 +1,38 @@
+"""How many CPUs this process may really use."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+
+def usable_cpus(root: Path = Path("/")) -> int:
+    """The smaller of the CPU affinity and the cgroup quota. A fraction of a CPU is left unused."""
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return max(1, math.floor(min([allowed or 1, *_quotas(root)])))
+
+
+def _quotas(root: Path) -> Iterator[float]:
+    """Those of this process's cgroup and its ancestors, in either version of cgroups."""
+    mount = root / "sys/fs/cgroup"
+    for line in _words(root / "proc/self/cgroup"):
+        _, controllers, path = [*line.split(":", 2), "", ""][:3]
+        if controllers and "cpu" not in controllers.split(","):
+            continue
+        group = Path(path.lstrip("/"))
+        for folder in (mount / controllers / each for each in (group, *group.parents)):
+            match _words(folder / "cpu.max") or [
+                *_words(folder / "cpu.cfs_quota_us"),
+                *_words(folder / "cpu.cfs_period_us"),
+            ]:
+                case [quota, period] if quota.isdigit():
+                    yield int(quota) / int(period)
+
+
+def _words(path: Path) -> list[str]:
+    try:
+        return path.read_text().split()
+    except OSError:
+        return []

@@ -1,0 +1,213 @@
+"""The one way in to the runtime. Every protocol ends here. Call it on the event loop."""
+
+from __future__ import annotations
+
+import asyncio
+import math
+from collections.abc import Callable, Iterable
+from functools import partial
+from time import perf_counter
+from typing import Any
+
+from kernelserve import _native
+from kernelserve.errors import ServiceError, StartupError, unknown_name
+from kernelserve.ops.graph import ELEMENT_WORK, Limits
+from kernelserve.settings import Settings
+from kernelserve_client._values import Tensor
+
+from .binding import Binding
+from .cache import PlanCache
+from .cpus import usable_cpus
+from .execution import Execution, Shared, read_variables
+from .ledger import Ledger
+from .messages import Call, Caller, ModelRun, ModelShapes, Result, Run
+from .model_folder import load_models
+from .models import ServedModel
+from .persistence import Persistence, copy_of
+from .plan import Plan
+from .programs import BoundProgram
+from .recipe import Recipe
+from .scheduler import Scheduler, Task
+from .store import Store, Variable, is_constant
+
+# Anything larger takes long enough to plan, or to hash, that the event loop should not do it.
+_MANY_STEPS = 256
+_MANY_BYTES = 1 << 20
+
+
+class Engine:
+    def __init__(self, settings: Settings) -> None:
+        try:
+            _native.configure(settings.threads or usable_cpus(), settings.pack_bytes)
+            self._info = _native.info()
+        except ValueError as error:
+            raise StartupError(str(error)) from None
+        self._settings = settings
+        limits = Limits(settings.max_request_bytes, settings.max_request_work, settings.max_rank)
+        self._cache = PlanCache(settings.cache_entries, settings.cache_bytes, limits)
+        self._store = Store(settings.max_store_bytes, holds_variables=settings.variables)
+        self._ledger = Ledger()
+        self._shared = Shared(self._cache, self._store, self._ledger)
+        self._scheduler = Scheduler(settings.max_queue, batching=settings.batching)
+        self._models = self._load_models()
+        self._timer: asyncio.Task[None] | None = None
+        self._persistence = (
+            Persistence(settings.data_dir, self._store, self._ledger, self._scheduler)
+            if settings.data_dir and settings.variables
+            else None
+        )
+
+    async def start(self, plans: Iterable[Call | Run | ModelShapes]) -> None:
+        """Returns when the models' shapes and `plans` are warm."""
+        if self._persistence and (seconds := self._settings.checkpoint_interval):
+            self._timer = asyncio.create_task(self._persistence.save_every(seconds))
+        declared = [ModelShapes(m.name, dims) for m in self._models.values() for dims in m.warmup]
+        for request in (*declared, *plans):
+            await self.warm(request)
+
+    async def close(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+        await self._scheduler.run(Task(lambda: None, Caller(), math.inf), bounded=False)
+        if self._persistence:
+            await self._persistence.close()
+
+    async def execute(self, request: Call | Run | ModelRun, caller: Caller) -> Result:
+        started = perf_counter()
+        if replayed := self._ledger.replay(caller):
+            return replayed
+        binding, recipe = self._bind(request)
+        plan, cache = self._cache.find(recipe), "hit"
+        if plan is None:
+            plan, cache = await self._build(recipe, binding), "miss"
+        execution = Execution(self._shared, plan, binding, cache, caller)
+        planned = perf_counter()
+
+        result = await self._scheduler.run(execution)
+        result.prepare_us += (planned - started) * 1e6
+        return result
+
+    async def warm(self, request: Call | Run | ModelShapes) -> bool:
+        """Builds a plan and packs its resident weights. Returns whether the plan is new."""
+        binding, recipe = self._bind(request)
+        known = self._cache.find(recipe)
+        plan = known or await self._build(recipe, binding)
+
+        def pack() -> None:
+            read_variables(binding)
+            plan.prepare(binding)
+
+        await self._scheduler.run(Task(pack, Caller(), math.inf), bounded=False)
+        return known is None
+
+    async def put(
+        self, name: str | None, tensor: Tensor, caller: Caller, if_absent: bool = False
+    ) -> dict[str, Any]:
+        if name is not None:
+            self._store.check_name(name)
+        if len(tensor.shape) > (most := self._settings.max_rank):
+            raise ServiceError(
+                "too_large", f"the tensor has rank {len(tensor.shape)}; max_rank is {most}"
+            )
+        if name is None or is_constant(name):
+            add = partial(self._store.add_constant, tensor, name)
+            stored, created = (
+                await asyncio.to_thread(add) if len(tensor.data) > _MANY_BYTES else add()
+            )
+            return stored.describe() | {"created": created}
+
+        def assign() -> dict[str, Any]:
+            variable, created = self._store.assign(name, tensor, if_absent=if_absent)
+            return variable.describe() | {"created": created}
+
+        return await self._write_once(assign, caller, len(tensor.data) * ELEMENT_WORK)
+
+    async def get(self, name: str) -> tuple[Tensor, dict[str, Any]]:
+        stored = self._store.get(name)
+        if not isinstance(stored, Variable):
+            return Tensor(stored.dtype, stored.shape, stored.data), stored.describe()
+        work = len(stored.data) * ELEMENT_WORK
+        return await self._scheduler.run(
+            Task(lambda: (copy_of(stored), stored.describe()), Caller(), work)
+        )
+
+    async def delete(self, name: str, caller: Caller) -> None:
+        self._store.check_name(name)
+
+        def remove() -> dict[str, Any]:
+            self._store.delete(name)
+            return {}
+
+        await self._write_once(remove, caller, 0)
+
+    async def checkpoint(self) -> dict[str, Any]:
+        self._store.require_variables()
+        if self._persistence is None:
+            raise ServiceError(
+                "no_data_dir", "start the server with --data-dir to keep checkpoints"
+            )
+        return await self._persistence.save()
+
+    def tensors(self) -> list[dict[str, Any]]:
+        return [stored.describe() for stored in self._store.everything()]
+
+    def models(self) -> dict[str, dict[str, Any]]:
+        return {name: model.description for name, model in self._models.items()}
+
+    def cache_stats(self) -> dict[str, int]:
+        return self._cache.stats()
+
+    def clear_cache(self) -> None:
+        self._cache.clear()
+
+    def store_stats(self) -> dict[str, int]:
+        return self._store.stats()
+
+    def info(self) -> dict[str, object]:
+        return self._info
+
+    @property
+    def queue_depth(self) -> int:
+        return self._scheduler.depth
+
+    def _bind(self, request: Call | Run | ModelRun | ModelShapes) -> tuple[Binding, Recipe]:
+        if isinstance(request, Call):
+            binding = Binding(self._store, self._settings)
+            return binding, binding.call(request)
+        if isinstance(request, Run):
+            binding = Binding(self._store, self._settings)
+            program = BoundProgram(request.program, binding, self._settings.max_steps)
+            return program.bind(request.inputs, request.program.outputs)
+        if request.name not in self._models:
+            raise unknown_name("model_not_found", "model", request.name, self._models)
+        try:
+            return self._models[request.name].bind(request)
+        except ServiceError as error:
+            raise error.within(request.name) from None
+
+    async def _build(self, recipe: Recipe, binding: Binding) -> Plan:
+        if len(recipe.steps) > _MANY_STEPS:
+            return await asyncio.to_thread(self._cache.build, recipe, binding)
+        return self._cache.build(recipe, binding)
+
+    async def _write_once(
+        self, write: Callable[[], dict[str, Any]], caller: Caller, work: int
+    ) -> dict[str, Any]:
+        def attempt() -> dict[str, Any]:
+            if (summary := self._ledger.summary(caller)) is None:
+                self._ledger.note(caller, summary := write())
+            return dict(summary)
+
+        return await self._scheduler.run(Task(attempt, caller, work))
+
+    def _load_models(self) -> dict[str, ServedModel]:
+        settings, served = self._settings, {}
+        for model in load_models(settings.models) if settings.models else ():
+            binding = Binding(self._store, settings)
+            try:
+                served[model.name] = ServedModel(
+                    model, binding, settings.max_steps, self._cache.limits
+                )
+            except ServiceError as error:
+                raise StartupError(f"model {model.name!r}: {error.message}") from None
+        return served

@@ -1,0 +1,98 @@
+"""When variables are checkpointed, and how they come back."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import math
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from kernelserve.errors import ServiceError, StartupError
+from kernelserve_client._values import Tensor
+
+from .checkpoints import CheckpointFolder, SavedVariable, Snapshot
+from .ledger import Ledger
+from .messages import Caller
+from .scheduler import Scheduler, Task
+from .store import Store, Stored
+
+_log = logging.getLogger("kernelserve")
+
+
+def copy_of(stored: Stored) -> Tensor:
+    """Call it on the scheduler's turn. NumPy copies without holding the GIL."""
+    return Tensor(stored.dtype, stored.shape, np.frombuffer(stored.data, np.uint8).copy().data)
+
+
+class Persistence:
+    def __init__(self, path: Path, store: Store, ledger: Ledger, scheduler: Scheduler) -> None:
+        self._folder = CheckpointFolder(path)
+        self._store = store
+        self._ledger = ledger
+        self._scheduler = scheduler
+        self._writing = asyncio.Lock()
+        self._saved_writes = self._restore()
+
+    async def save(self) -> dict[str, Any]:
+        # Shielded, since a write goes on in its thread even if whoever asked is cancelled.
+        return await asyncio.shield(self._save())
+
+    async def save_every(self, seconds: float) -> None:
+        while True:
+            await asyncio.sleep(seconds)
+            try:
+                if self._store.writes != self._saved_writes:
+                    await self.save()
+            except ServiceError as error:
+                _log.error(error.message)
+
+    async def close(self) -> None:
+        try:
+            async with self._writing:
+                is_saved = self._store.writes == self._saved_writes
+            if not is_saved:
+                await self.save()
+            self._folder.mark_clean()
+        finally:
+            self._folder.close()
+
+    async def _save(self) -> dict[str, Any]:
+        async with self._writing:
+            task = Task(self._snapshot, Caller(), math.inf)
+            snapshot, writes = await self._scheduler.run(task, bounded=False)
+            self._saved_writes = None
+            size = await asyncio.to_thread(self._folder.write, snapshot)
+            self._saved_writes = writes
+        saved = snapshot.variables.items()
+        stamps = {name: {"epoch": each.epoch, "version": each.version} for name, each in saved}
+        return {"variables": stamps, "bytes": size}
+
+    def _snapshot(self) -> tuple[Snapshot, int]:
+        """A copy, so that updates go on while the disk is busy."""
+        variables = {
+            each.name: SavedVariable(copy_of(each), each.epoch, each.version)
+            for each in self._store.variables()
+        }
+        return Snapshot(variables, self._ledger.export()), self._store.writes
+
+    def _restore(self) -> int | None:
+        """Returns the store's count of writes if the checkpoint holds all that must be kept."""
+        snapshot, clean = self._folder.restore()
+        for name, saved in snapshot.variables.items():
+            epoch = saved.epoch if clean else self._store.new_epoch(after=saved.epoch)
+            try:
+                self._store.add_variable(name, saved.tensor, epoch, saved.version)
+            except ServiceError as error:
+                raise StartupError(f"cannot restore {name!r}: {error.message}") from None
+        self._ledger.restore(snapshot.applied)
+        if clean or not snapshot.variables:
+            return self._store.writes
+        _log.warning(
+            "the last server did not shut down cleanly: %d variables are back at their checkpoint, "
+            "each in a new epoch",
+            len(snapshot.variables),
+        )
+        return None

@@ -1,0 +1,207 @@
+"""Resident tensors: constants, named by content and evictable, and variables, named and mutable."""
+
+from __future__ import annotations
+
+import re
+import threading
+import time
+from collections import OrderedDict
+from dataclasses import dataclass
+from typing import Any
+
+from kernelserve import _native
+from kernelserve.errors import ServiceError
+from kernelserve_client._values import CONSTANT_PREFIX, Tensor
+from kernelserve_client._wire import brief, constant_name
+
+from .messages import Stamp
+
+_VARIABLE_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}")
+_CONSTANT_NAME = re.compile(CONSTANT_PREFIX + "[0-9a-f]{64}")
+# What an entry costs beyond its data, so that a flood of tiny tensors is bounded too.
+_ENTRY_BYTES = 512
+
+
+@dataclass(slots=True, eq=False)
+class Stored:
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    resident: _native.Resident
+
+    @property
+    def data(self) -> memoryview:
+        return memoryview(self.resident)
+
+    def describe(self) -> dict[str, Any]:
+        form = {"dtype": self.dtype, "shape": list(self.shape), "bytes": len(self.data)}
+        return {"name": self.name, "kind": "constant", **form}
+
+
+@dataclass(slots=True, eq=False)
+class Variable(Stored):
+    """Its data and version change only on the scheduler's turn."""
+
+    epoch: int
+    version: int
+    deleted: bool = False
+
+    def stamp(self) -> Stamp:
+        return {"epoch": self.epoch, "version": self.version}
+
+    def describe(self) -> dict[str, Any]:
+        return Stored.describe(self) | {"kind": "variable", **self.stamp()}
+
+
+def is_constant(name: str) -> bool:
+    return name.startswith(CONSTANT_PREFIX)
+
+
+def not_found(*names: str) -> ServiceError:
+    how = "Send it again." if is_constant(names[0]) else "Create it with PUT /v1/tensors/{name}."
+    more = f" (and {len(names) - 1} more)" if len(names) > 1 else ""
+    message = f"no tensor is named {names[0]!r}{more}. {how}"
+    return ServiceError("tensor_not_found", message, names=list(names))
+
+
+class Store:
+    def __init__(self, max_bytes: int, *, holds_variables: bool) -> None:
+        self.writes = 0  # to variables, so that a checkpoint can tell whether it is needed
+        self._max_bytes = max_bytes
+        self._holds_variables = holds_variables
+        self._constants: OrderedDict[str, Stored] = OrderedDict()  # least recently used first
+        self._variables: dict[str, Variable] = {}
+        self._constant_bytes = self._variable_bytes = self._evictions = self._last_epoch = 0
+        self._lock = threading.Lock()
+
+    def find(self, name: str) -> Stored | None:
+        with self._lock:
+            if name in self._constants:
+                self._constants.move_to_end(name)
+                return self._constants[name]
+            variable = self._variables.get(name)
+        if variable is None:
+            self.check_name(name)
+        return variable
+
+    def get(self, name: str) -> Stored:
+        if stored := self.find(name):
+            return stored
+        raise not_found(name)
+
+    def check_name(self, name: str) -> None:
+        if not (_CONSTANT_NAME if is_constant(name) else _VARIABLE_NAME).fullmatch(name):
+            raise ServiceError(
+                "invalid_name",
+                f"{brief(name)} is not a tensor name. A constant's is sha256: and 64 lower-case "
+                "hex digits. A variable's is up to 128 letters, digits, '_', '.' and '-', and "
+                "starts with neither of the last two.",
+            )
+        if not is_constant(name):
+            self.require_variables()
+
+    def require_variables(self) -> None:
+        if not self._holds_variables:
+            raise ServiceError(
+                "variables_elsewhere",
+                "this replica holds no variables. Send the header Kernelserve-State: 1, so that "
+                "the proxy takes the call to the one that does.",
+            )
+
+    def add_constant(self, tensor: Tensor, claimed: str | None) -> tuple[Stored, bool]:
+        """The constant, and whether it is new."""
+        name = constant_name(tensor)
+        if claimed not in (None, name):
+            raise ServiceError(
+                "hash_mismatch",
+                f"this {tensor.dtype} {list(tensor.shape)} tensor is {name}, not {brief(claimed)}. "
+                "The hash covers a prefix such as 'float32:2,3:', then the data.",
+            )
+        if known := self.find(name):
+            return known, False
+        stored = Stored(name, tensor.dtype, tensor.shape, _native.Resident(tensor.data, False))
+        with self._lock:
+            if name not in self._constants:
+                self._make_room(_cost(stored))
+                self._constants[name] = stored
+                self._constant_bytes += _cost(stored)
+            return self._constants[name], self._constants[name] is stored
+
+    def assign(self, name: str, tensor: Tensor, *, if_absent: bool) -> tuple[Variable, bool]:
+        """Creates or overwrites a variable. Returns it, and whether it is new."""
+        variable = self._variables.get(name)
+        if variable is None:
+            self.writes += 1
+            return self.add_variable(name, tensor, self.new_epoch(), 1), True
+        if (variable.dtype, variable.shape) != (tensor.dtype, tensor.shape):
+            raise ServiceError(
+                "variable_conflict",
+                f"the variable {name!r} is {variable.dtype} {list(variable.shape)}, but this "
+                f"tensor is {tensor.dtype} {list(tensor.shape)}. To change either, delete it.",
+            )
+        if not if_absent:
+            variable.resident = _native.Resident(tensor.data, True)
+            self.note_write(variable)
+        return variable, False
+
+    def add_variable(self, name: str, tensor: Tensor, epoch: int, version: int) -> Variable:
+        resident = _native.Resident(tensor.data, True)
+        variable = Variable(name, tensor.dtype, tensor.shape, resident, epoch, version)
+        with self._lock:
+            self._make_room(_cost(variable))
+            self._variables[name] = variable
+            self._variable_bytes += _cost(variable)
+        return variable
+
+    def note_write(self, variable: Variable) -> None:
+        variable.version += 1
+        self.writes += 1
+
+    def new_epoch(self, after: int = 0) -> int:
+        """From the clock, since no record of the last epoch may have survived."""
+        self._last_epoch = max(time.time_ns() // 1000, self._last_epoch + 1, after + 1)
+        return self._last_epoch
+
+    def delete(self, name: str) -> None:
+        with self._lock:
+            if variable := self._variables.pop(name, None):
+                variable.deleted = True
+                self._variable_bytes -= _cost(variable)
+                self.writes += 1
+            elif constant := self._constants.pop(name, None):
+                self._constant_bytes -= _cost(constant)
+            else:
+                raise not_found(name)
+
+    def variables(self) -> list[Variable]:
+        with self._lock:
+            return list(self._variables.values())
+
+    def everything(self) -> list[Stored]:
+        with self._lock:
+            return [*self._variables.values(), *self._constants.values()]
+
+    def stats(self) -> dict[str, int]:
+        return {
+            "constants": len(self._constants),
+            "variables": len(self._variables),
+            "bytes": self._constant_bytes + self._variable_bytes,
+            "max_bytes": self._max_bytes,
+            "evictions": self._evictions,
+        }
+
+    def _make_room(self, needed: int) -> None:
+        free = self._max_bytes - self._variable_bytes
+        if needed > free:
+            raise ServiceError(
+                "store_full",
+                f"the tensor needs {needed:,} bytes, but variables leave {free:,} of the store's "
+                f"{self._max_bytes:,} (max_store_bytes). Delete some, or raise the limit.",
+            )
+        while self._constant_bytes > free - needed:
+            self._constant_bytes -= _cost(self._constants.popitem(last=False)[1])
+            self._evictions += 1
+
+
+def _cost(stored: Stored) -> int:
+    return len(stored.data) + _ENTRY_BYTES
