@@ -45,15 +45,23 @@ class Lstm(Dequantize, total=False):
     weight_scale: Scales
 
 
-class Mul(Int8, total=False):
+class MulGrad(Common, total=False):
     x_num_col_dims: int
     y_num_col_dims: int
 
 
-class Matmul(Int8, total=False):
+class Mul(MulGrad, Int8):
+    pass
+
+
+class MatmulGrad(Common, total=False):
     transpose_x: bool
     transpose_y: bool
     activation: Activation | None
+
+
+class Matmul(MatmulGrad, Int8):
+    pass
 
 
 class Axis(Common, total=False):
@@ -62,6 +70,11 @@ class Axis(Common, total=False):
 
 class Elementwise(Axis, Int8, total=False):
     activation: Activation | None
+
+
+class ElementwiseGrad(Axis, total=False):
+    activation: Activation | None
+    out_scale: Number
 
 
 class LayerNorm(Axis, total=False):

@@ -1,7 +1,7 @@
 """A typed method for each gradient.
 
-Each takes the forward operator's inputs and attributes, and `grad_out`. It gives `grad_<input>`
-for every float input.
+Each takes the forward operator's inputs, its attributes but for int8's, and `grad_out`. It gives
+`grad_<input>` for every float input.
 """
 
 from __future__ import annotations
@@ -10,14 +10,14 @@ from collections.abc import Sequence
 from typing import Unpack
 
 from . import _attributes as attributes
-from ._attributes import Common, Elementwise
+from ._attributes import Common, ElementwiseGrad
 from ._operands import Operand
 from ._operators import Operators, R
 
 
 class OperatorsWithGradients(Operators[R]):
     def mul_grad(
-        self, x: Operand, y: Operand, grad_out: Operand, **attrs: Unpack[attributes.Mul]
+        self, x: Operand, y: Operand, grad_out: Operand, **attrs: Unpack[attributes.MulGrad]
     ) -> R:
         return self._apply("mul_grad", attrs, x=x, y=y, grad_out=grad_out)
 
@@ -29,39 +29,39 @@ class OperatorsWithGradients(Operators[R]):
         *,
         bias: Operand | None = None,
         residual: Operand | None = None,
-        **attrs: Unpack[attributes.Matmul],
+        **attrs: Unpack[attributes.MatmulGrad],
     ) -> R:
         return self._apply(
             "matmul_grad", attrs, x=x, y=y, grad_out=grad_out, bias=bias, residual=residual
         )
 
     def add_grad(
-        self, x: Operand, y: Operand, grad_out: Operand, **attrs: Unpack[Elementwise]
+        self, x: Operand, y: Operand, grad_out: Operand, **attrs: Unpack[ElementwiseGrad]
     ) -> R:
         return self._apply("add_grad", attrs, x=x, y=y, grad_out=grad_out)
 
     def subtract_grad(
-        self, x: Operand, y: Operand, grad_out: Operand, **attrs: Unpack[Elementwise]
+        self, x: Operand, y: Operand, grad_out: Operand, **attrs: Unpack[ElementwiseGrad]
     ) -> R:
         return self._apply("subtract_grad", attrs, x=x, y=y, grad_out=grad_out)
 
     def multiply_grad(
-        self, x: Operand, y: Operand, grad_out: Operand, **attrs: Unpack[Elementwise]
+        self, x: Operand, y: Operand, grad_out: Operand, **attrs: Unpack[ElementwiseGrad]
     ) -> R:
         return self._apply("multiply_grad", attrs, x=x, y=y, grad_out=grad_out)
 
     def divide_grad(
-        self, x: Operand, y: Operand, grad_out: Operand, **attrs: Unpack[Elementwise]
+        self, x: Operand, y: Operand, grad_out: Operand, **attrs: Unpack[ElementwiseGrad]
     ) -> R:
         return self._apply("divide_grad", attrs, x=x, y=y, grad_out=grad_out)
 
     def maximum_grad(
-        self, x: Operand, y: Operand, grad_out: Operand, **attrs: Unpack[Elementwise]
+        self, x: Operand, y: Operand, grad_out: Operand, **attrs: Unpack[ElementwiseGrad]
     ) -> R:
         return self._apply("maximum_grad", attrs, x=x, y=y, grad_out=grad_out)
 
     def minimum_grad(
-        self, x: Operand, y: Operand, grad_out: Operand, **attrs: Unpack[Elementwise]
+        self, x: Operand, y: Operand, grad_out: Operand, **attrs: Unpack[ElementwiseGrad]
     ) -> R:
         return self._apply("minimum_grad", attrs, x=x, y=y, grad_out=grad_out)
 
