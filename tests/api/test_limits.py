@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import tritonclient.http as triton
 
 from api.support import (
     ADD,
@@ -19,7 +20,7 @@ from api.support import (
     send,
     wait_for_metric,
 )
-from harness import MSGPACK, encode, read_reply, serve
+from harness import MSGPACK, encode, read_reply, serve, to_wire
 
 MIB = 1 << 20
 
@@ -115,12 +116,13 @@ def test_bytes_in_flight_are_bounded_but_small_calls_pass(small):
 
 
 def as_v1(server, x):
-    return server.call("relu", {"x": x})["outputs"]["out"]
+    sent = {"pad": b"1", **to_wire(x)}
+    body = encode({"inputs": {"x": sent}})
+    assert x.size < 1 << 16 or (len(body) - x.nbytes) % 4, "the data is meant to be misaligned"
+    return server.request("POST", "/v1/ops/relu", body).body["outputs"]["out"]
 
 
 def as_v2(server, x):
-    import tritonclient.http as triton
-
     sent = triton.InferInput("x", x.shape, "FP32").set_data_from_numpy(x)
     with triton.InferenceServerClient(f"127.0.0.1:{server.port}") as client:
         return client.infer("relu", [sent]).as_numpy("out")
@@ -134,7 +136,6 @@ def test_a_large_request_takes_little_more_than_its_input_and_output(call):
         return int(re.search(rf"{field}:\s+(\d+) kB", status)[1]) << 10
 
     x = np.full(32 * MIB, 3, np.float32)
-    assert (len(encode({"inputs": {"x": x[: 1 << 17]}})) - 4 * (1 << 17)) % 4, "must be misaligned"
     with serve() as server:
         call(server, x[:8])
         before = memory("VmRSS")
