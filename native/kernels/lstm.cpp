@@ -93,11 +93,16 @@ class Pass {
   }
 
  private:
+  // A quantised zero is the zero point.
   void zero_padding() {
     for (const Target& output : {hidden_, cells_}) {
+      std::uint8_t zero = 0;
+      if (quantized_ && output.dtype == DType::uint8) {
+        loops().convert(floats(&x_zero_point_), {DType::uint8, &zero}, 1);
+      }
       for (Index rank = 0; output.data && rank < batch_; ++rank) {
         for (Index position = sequences_.length(rank); position < steps_; ++position) {
-          std::memset((output + sequences_.row_at(rank, position) * units_).data, 0,
+          std::memset((output + sequences_.row_at(rank, position) * units_).data, zero,
                       units_ * item_size(output.dtype));
         }
       }
@@ -174,7 +179,9 @@ class Pass {
                 Index panel, float* tile, int worker) const {
     const char* packed = weights.data() + panel * panels.panel_bytes();
     panels.multiply(staged, rows, packed, tile, scratchpads_.of(worker), worker);
-    panels.dequantize(quantization_, nullptr, panel, packed, tile, rows);
+    if (!quantized_) return;
+    panels.dequantize(quantization_, nullptr, panel, packed, tile, rows, width_, floats(tile),
+                      width_);
   }
 
   // `row` is where the step's inputs start within the chunk.

@@ -150,12 +150,12 @@ Quantization Panels::quantization(float x_scale, float x_zero_point, const Buffe
 }
 
 void Panels::dequantize(const Quantization& quantization, const std::int32_t* row_sums, Index panel,
-                        const char* packed, float* tile, Index rows) const {
-  if (!is_integer()) return;
+                        const char* packed, const float* tile, Index rows, Index columns,
+                        Target out, Index out_stride) const {
   loops().dequantize_tile({row_sums, reinterpret_cast<const std::int32_t*>(packed + sums_offset_),
                            &quantization.scales[panel * width_], quantization.x_zero_point,
                            quantization.y_zero_point, static_cast<double>(depth_)},
-                          tile, rows, width_);
+                          {tile, width_}, out, out_stride, rows, columns);
 }
 
 }  // namespace kernelserve

@@ -72,9 +72,10 @@ class Panels {
   // tile[rows, width] = staged rows * packed panel. It holds int32 for an integer product.
   void multiply(const char* staged, Index rows, const char* packed, float* tile, char* scratchpad,
                 int worker) const;
-  // Makes an integer product's tile real; does nothing to another.
+  // Writes the real values of an integer product's tile.
   void dequantize(const Quantization& quantization, const std::int32_t* row_sums, Index panel,
-                  const char* packed, float* tile, Index rows) const;
+                  const char* packed, const float* tile, Index rows, Index columns, Target out,
+                  Index out_stride) const;
 
  private:
   enum class Method { plain_matmul, packed_matmul, inner_product };

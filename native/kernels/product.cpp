@@ -22,7 +22,7 @@ const char* multiply_unpacked(const Tiling& tiling, Arguments& arguments) {
   const Strides x_strides = tiling.x_strides(), y_strides = tiling.y_strides();
   const Index strips = ceil_div(shape.columns, kWidth), width = std::min(kWidth, shape.columns);
   const Scratch tiles(tiling.most_rows() * width * sizeof(float));
-  const bool is_final = tiling.has_nothing_to_finish(arguments);
+  const bool is_final = !tiling.has_epilogue(arguments) && out.dtype == DType::float32;
 
   const auto multiply = [&](const Tile& tile, int worker) {
     const float* x = arguments[kX].as<float>() + tile.row * x_strides.row +
@@ -136,6 +136,8 @@ class Product final : public Kernel {
       return own;
     };
 
+    // An integer product that skips the float32 tile keeps all its digits.
+    const bool is_exact = !tiling_.has_epilogue(arguments) && item_size(out.dtype) >= 4;
     const Index blocks = tiling_.row_blocks(), per_batch = blocks * panels.count();
     const auto multiply = [&](Index task, int worker) {
       const Index within = task % per_batch;
@@ -148,8 +150,13 @@ class Product final : public Kernel {
       float* values = tiles.of<float>(worker);
       panels.multiply(x + row * panels.row_bytes(), tile.rows, y, values, scratchpads.of(worker),
                       worker);
-      panels.dequantize(quantization, sums.empty() ? nullptr : &sums[row], panel, y, values,
-                        tile.rows);
+      if (panels.is_integer()) {
+        panels.dequantize(quantization, sums.empty() ? nullptr : &sums[row], panel, y, values,
+                          tile.rows, tile.columns,
+                          is_exact ? out + tiling_.offset(tile) : floats(values),
+                          is_exact ? shape.columns : panels.width());
+        if (is_exact) return;
+      }
       tiling_.finish(arguments, tile, {values, panels.width()}, out);
     };
     parallel_for(task_count(), 2 * (tiling_.most_rows() + 4) * shape.depth * panels.width(),

@@ -59,9 +59,8 @@ class Tiling {
     return (tile.batch * shape_.rows + tile.row) * shape_.columns + tile.column;
   }
 
-  bool has_nothing_to_finish(const Arguments& arguments) const {
-    return !arguments.has(kBias) && !arguments.has(kResidual) &&
-           activation_ == Function::identity && out_ == DType::float32;
+  bool has_epilogue(const Arguments& arguments) const {
+    return arguments.has(kBias) || arguments.has(kResidual) || activation_ != Function::identity;
   }
 
   void finish(const Arguments& arguments, const Tile& tile, Rows<float> sums, Target out) const {

@@ -101,8 +101,9 @@ struct Loops {
   // out = tile + bias + residual, where either may be null. out may be the tile.
   void (*finish_tile)(Rows<const float> tile, const float* bias, Rows<const float> residual,
                       Rows<float> out, Index rows, Index columns);
-  // In place: the tile holds int32 before and float32 after.
-  void (*dequantize_tile)(const Dequantization& terms, void* tile, Index rows, Index width);
+  // The tile holds the bits of int32s. `out` has 4 or 8 bytes an element, and may be the tile.
+  void (*dequantize_tile)(const Dequantization& terms, Rows<const float> tile, Target out,
+                          Index out_stride, Index rows, Index columns);
   void (*sum_rows)(const float* x, Index rows, Index columns, float* out);
   void (*softmax)(const float* x, float* out, Index rows, Index columns, bool logarithm);
   void (*lstm_cell)(const LstmCell& cell, LstmActivations activations);

@@ -34,18 +34,45 @@ KERNELSERVE_INLINE void across(Index columns, const Body& body) {
 }
 
 // Doubles hold these integers exactly.
-void dequantize_tile(const Dequantization& terms, void* tile, Index rows, Index width) {
+template <class Out, class Narrow>
+void dequantize_as(const Dequantization& terms, Rows<const float> tile, void* out, Index out_stride,
+                   Index rows, Index columns, const Narrow& narrow) {
   const std::int32_t* column_sums = terms.column_sums;
   const float* scales = terms.column_scales;
   const double x_zero = terms.x_zero_point;
-  auto* values = static_cast<float*>(tile);
-  for (Index row = 0; row < rows; ++row, values += width) {
+  for (Index row = 0; row < rows; ++row) {
+    const float* sums = tile.data + row * tile.stride;
+    Out* values = static_cast<Out*>(out) + row * out_stride;
     const double row_term =
         terms.row_sums ? terms.y_zero_point * (terms.row_sums[row] - terms.depth * x_zero) : 0;
-    each(width, [=](Index i) {
-      const auto product = static_cast<std::int32_t>(bits_of(values[i]));
-      values[i] = static_cast<float>(product - x_zero * column_sums[i] - row_term) * scales[i];
+    each(columns, [=](Index i) {
+      const auto product = static_cast<std::int32_t>(bits_of(sums[i]));
+      values[i] = narrow((product - x_zero * column_sums[i] - row_term) * scales[i]);
     });
+  }
+}
+
+template <class T, T kHighest>
+T nearest(double x) {
+  constexpr double kBound = static_cast<double>(kHighest / 2 + 1) * 2;
+  const double whole = __builtin_rint(x == x ? x : 0);
+  return whole >= kBound ? kHighest : static_cast<T>(whole < -kBound ? -kBound : whole);
+}
+
+void dequantize_tile(const Dequantization& terms, Rows<const float> tile, Target out, Index stride,
+                     Index rows, Index columns) {
+  const auto as = [&](auto narrow) {
+    dequantize_as<decltype(narrow(0.0))>(terms, tile, out.data, stride, rows, columns, narrow);
+  };
+  switch (out.dtype) {
+    case DType::int32:
+      return as([](double x) { return nearest<std::int32_t, INT32_MAX>(x); });
+    case DType::int64:
+      return as([](double x) { return nearest<std::int64_t, INT64_MAX>(x); });
+    case DType::float64:
+      return as([](double x) { return x; });
+    default:
+      return as([](double x) { return static_cast<float>(x); });
   }
 }
 
