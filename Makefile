@@ -1,0 +1,85 @@
+# Each target makes the environment and builds the native module first, if it has to.
+
+PYTHON ?= python3
+VENV ?= .venv
+# More options for the build, such as -C cmake.define.KERNELSERVE_WERROR=ON.
+BUILD_OPTIONS ?=
+# Flags for the command behind a target, as in: make serve ARGS="--port 9000"
+ARGS ?=
+
+BIN := $(abspath $(VENV))/bin
+NATIVE := $(wildcard native/*/*.cpp native/*/*.h)
+INSTALL = $(BIN)/pip install --quiet --no-build-isolation -C build-dir=$(VENV)/build $(BUILD_OPTIONS) -e
+export PATH := $(BIN):$(abspath build/tools/bin):$(PATH)
+
+.PHONY: serve demo test test-examples test-packaging test-deploy test-sanitized test-onednn-current
+.PHONY: lint format docs bench soak image clean
+
+serve: $(VENV)/.built
+	$(BIN)/kernelserve serve $(ARGS)
+
+demo: $(VENV)/.built
+	$(BIN)/kernelserve demo
+
+test: $(VENV)/.built $(VENV)/.extra-test
+	$(BIN)/pytest $(ARGS)
+
+test-examples: $(VENV)/.built $(VENV)/.extra-test $(VENV)/.extra-examples
+	$(BIN)/pytest -m examples $(ARGS)
+
+test-packaging: $(VENV)/.built $(VENV)/.extra-test
+	$(BIN)/pytest -m packaging tests/packaging $(ARGS)
+
+test-deploy: $(VENV)/.built $(VENV)/.extra-test
+	deploy/install-tools.sh build/tools
+	$(BIN)/pytest -m deploy tests/deploy $(ARGS)
+
+test-sanitized: $(VENV)/.built $(VENV)/.extra-test
+	.ci/sanitized $(ARGS)
+
+test-onednn-current:
+	.ci/onednn-current $(ARGS)
+
+lint: $(VENV)/.built $(VENV)/.extra-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
+
+format: $(VENV)/.extra-lint
+	$(BIN)/ruff format .
+	$(BIN)/clang-format -i $(NATIVE)
+
+docs: $(VENV)/.built
+	$(BIN)/python docs/write_reference.py
+
+bench: $(VENV)/.built $(VENV)/.extra-bench
+	$(BIN)/python -m benchmarks $(ARGS)
+
+soak: $(VENV)/.built
+	$(BIN)/python -m benchmarks.soak $(ARGS)
+
+image: $(VENV)/.built $(VENV)/.extra-test
+	deploy/install-tools.sh build/tools
+	docker/build.sh
+	$(BIN)/pytest tests/deploy/check_image.py
+
+clean:
+	rm -rf build $(VENV)
+
+# The build tools stay in the environment, so that a rebuild compiles only what changed.
+$(VENV)/.tools: pyproject.toml
+	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	$(BIN)/python -c "import tomllib; requires = tomllib.load(open('$<', 'rb'))['build-system']['requires']; \
+	  print(*requires, 'cmake', 'ninja', sep='\n')" > $(VENV)/build-requirements.txt
+	$(BIN)/pip install --quiet -r $(VENV)/build-requirements.txt
+	touch $@
+
+$(VENV)/.built: $(VENV)/.tools $(NATIVE) native/CMakeLists.txt native/onednn.cmake
+	$(INSTALL) .
+	touch $@
+
+.PRECIOUS: $(VENV)/.extra-%
+$(VENV)/.extra-%: $(VENV)/.tools
+	$(INSTALL) '.[$*]'
+	touch $@
