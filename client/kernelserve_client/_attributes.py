@@ -111,5 +111,5 @@ class Slice(Common, total=False):
     steps: Sequence[int]
 
 
-class Cast(Common):
+class Cast(Common, total=False):
     dtype: DType

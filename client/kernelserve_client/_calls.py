@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+import time
 from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -76,19 +77,27 @@ class Call:
         return read(unpack, body)
 
     def _send(self, transport: Transport) -> Waiting[tuple[memoryview, Inputs]]:
-        deadline = transport.deadline()
+        started, deadline = time.monotonic(), transport.deadline()
         inputs = self._inputs(())
         headers = ""
         if inputs.variables:
             headers = write_headers() if self.writes else STATE
-        try:
-            return (yield from transport.send(self._request(inputs, headers), deadline)), inputs
-        except TensorNotFound as error:
-            missing = _missing(error, inputs)
+        unasked = {name for name, each in inputs.constants.items() if each._misses.owed > 0}
+        missing = unasked
+        if not unasked:
+            try:
+                return (yield from transport.send(self._request(inputs, headers), deadline)), inputs
+            except TensorNotFound as error:
+                missing = _missing(error, inputs)
         try:
             body = yield from self._send_attached(transport, inputs, missing, headers, deadline)
         except TooLarge:
             body = yield from self._send_after_uploads(transport, inputs, headers, deadline)
+        for name in missing:
+            if unasked:
+                inputs.constants[name]._misses.owed -= 1
+            else:
+                inputs.constants[name]._misses.note(started)
         return body, inputs
 
     def _send_attached(

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import time
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -16,6 +18,30 @@ if TYPE_CHECKING:
     from ._core import Core
 
 
+MISSES_COUNT_FOR = 60.0  # seconds
+MOST_SENT_UNASKED = 16
+
+
+@dataclass(slots=True)
+class Misses:
+    """How many coming calls should attach a constant unasked, because it keeps going missing.
+
+    Under strict round robin, a replica can get a lone caller's first tries but never its retries,
+    and so never receive the constant. A long enough run of calls that bring it ends that.
+    """
+
+    owed: int = 0
+    run: int = 0
+    healed_at: float = 0.0
+
+    def note(self, call_started: float) -> None:
+        # Callers that miss together, as after a restart, count once.
+        if call_started > self.healed_at:
+            again = self.healed_at > 0 and call_started - self.healed_at < MISSES_COUNT_FOR
+            self.owed = self.run = min(self.run + 1, MOST_SENT_UNASKED) if again else 0
+            self.healed_at = time.monotonic()
+
+
 class Constant:
     """An immutable tensor, which a server keeps under the hash of its content.
 
@@ -23,13 +49,14 @@ class Constant:
     only when that server lacks it.
     """
 
-    __slots__ = ("_ref", "_tensor", "name")
+    __slots__ = ("_misses", "_ref", "_tensor", "name")
 
     def __init__(self, value: Any) -> None:
         given = as_tensor(value)
         self._tensor = Tensor(given.dtype, given.shape, memoryview(given.data.tobytes()))
         self.name = constant_name(self._tensor)
         self._ref = {"ref": self.name}
+        self._misses = Misses()
 
     @property
     def dtype(self) -> str:

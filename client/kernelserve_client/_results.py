@@ -79,6 +79,8 @@ class Result:
     def __getitem__(self, name: str) -> Any:
         return self.outputs[name]
 
+    __iter__ = None  # or Python would try result[0], result[1], ...
+
     def __contains__(self, name: str) -> bool:
         return name in self.outputs
 

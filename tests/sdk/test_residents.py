@@ -30,17 +30,33 @@ def test_a_constant_is_sent_once(spy, random):
     assert not any("Kernelserve-State" in headers for *_, headers in spy.seen)
 
 
-def test_constants_heal_when_each_request_reaches_another_replica(relay, server, random):
-    with serve() as other:
-        x, y = sdk.Client(server.url).put(random(4)), sdk.Client(other.url).put(random(4))
-        proxy = relay(lambda exchange, n: exchange.forward([server, other][n % 2]))
-        assert_array_equal(sdk.Client(proxy.url).add(x, y).out, np.add(x, y))
+@pytest.fixture(scope="module")
+def small():
+    """A second replica, which takes only small bodies."""
+    with serve("--max-body-bytes", 500_000) as running:
+        yield running
+
+
+def test_constants_heal_when_each_request_reaches_another_replica(relay, server, small, random):
+    x, y = sdk.Client(server.url).put(random(4)), sdk.Client(small.url).put(random(4))
+    proxy = relay(lambda exchange, n: exchange.forward([server, small][n % 2]))
+    assert_array_equal(sdk.Client(proxy.url).add(x, y).out, np.add(x, y))
     assert len(proxy.seen) == 3
 
 
-def test_constants_heal_when_together_they_exceed_the_body_limit(random):
+@pytest.mark.parametrize("ring", [2, 3, 5])
+def test_a_constant_reaches_every_replica_under_round_robin(relay, server, small, random, ring):
+    proxy = relay(lambda exchange, n: exchange.forward(small if n % ring == 1 else server))
+    ks = sdk.Client(proxy.url)
+    constant = ks.put(random(4))
+    for _ in range(5 * ring):
+        ks.relu(constant)
+    assert constant.name in [tensor["name"] for tensor in sdk.Client(small.url).tensors()]
+
+
+def test_constants_heal_when_together_they_exceed_the_body_limit(small, random):
     parts = [sdk.Constant(random(100_000)) for _ in range(3)]
-    with serve("--max-body-bytes", 500_000) as small, sdk.Client(small.url) as ks:
+    with sdk.Client(small.url) as ks:
         assert_array_equal(ks.concat(parts).out, np.concatenate(parts))
         with pytest.raises(sdk.TooLarge):
             ks.relu(random(5_000_000))
