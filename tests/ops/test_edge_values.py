@@ -43,10 +43,11 @@ def test_nan_and_infinity_pass_through_unary_operators(everywhere, op):
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("activation", [None, *ACTIVATIONS[1:]])
 def test_nan_and_infinity_pass_through_fused_activations(everywhere, activation, dtype):
-    x = poisoned((19, 6), (1, 0), (7, 5), (18, 2), dtype=dtype)
+    """The inner size is odd because bfloat16 products read pairs, which could span two rows."""
+    x = poisoned((19, 7), (1, 0), (7, 6), (18, 0), dtype=dtype)
     attrs = {"activation": activation}
     everywhere.check("add", {"x": x, "y": 1}, attrs, calls=1)
-    everywhere.check("matmul", {"x": x, "y": Normal((6, 70), dtype)}, attrs, calls=1)
+    everywhere.check("matmul", {"x": x, "y": Normal((7, 70), dtype)}, attrs, calls=1)
 
 
 def test_zero_times_infinity_is_nan(everywhere):

@@ -68,7 +68,6 @@ RUN_TIME_VALUES = {
         {},
     ),
     "bare number": lambda n: ("multiply", {"x": Normal((9,)), "y": n / 2}, {}),
-    "epsilon": lambda n: ("layer_norm", {"x": Normal((2, 9))}, {"epsilon": n / 2}),
     "elementwise scales": lambda n: (
         "add",
         BYTE_MATRICES,

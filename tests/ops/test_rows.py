@@ -58,7 +58,8 @@ def test_layer_norm_survives_a_mean_far_above_the_spread(everywhere, width):
 
 
 def test_layer_norm_of_a_constant_row_is_its_bias(everywhere):
-    x = np.array([[0], [3], [-0.1], [1234.567]], "float32").repeat(100, axis=1)
+    """These sum exactly in float32. Dividing by √epsilon would magnify a rounded mean."""
+    x = np.array([[0], [3], [-0.125], [1234.5]], "float32").repeat(100, axis=1)
     everywhere.check("layer_norm", {"x": x, "bias": Normal((100,))}, {}, STATISTICS, calls=1)
 
 

@@ -98,7 +98,7 @@ def test_updates_are_right_across_blocks_and_threads(everywhere, count, shape, d
     everywhere.check("sum", {"xs": [dense, rows, dense]}, **options)
 
 
-@pytest.mark.parametrize("height", [2**31 + 5, 2**40, 2**62])
+@pytest.mark.parametrize("height", [2**31 + 5, 2**40, 2**62 - 1])
 def test_sparse_rows_cost_nothing_for_their_height(ops, height):
     ids = Uniform((300,), "int64", 0, height).sample(np.random.default_rng(0))
     ids = np.append(ids, [height - 1, 0, height - 1])

@@ -58,6 +58,8 @@ def _scale(attr: Attr, value: Any) -> float | tuple[float, ...]:
 
 def _choice(attr: Attr, value: Any) -> str:
     choices = tuple(ITEM_SIZES) if attr.kind == "dtype" else attr.choices
+    if attr.expected and value not in choices:
+        raise _Unfit(attr.expected)
     if not isinstance(value, str):
         raise _Unfit(f"one of {', '.join(choices)}")
     if value not in choices:

@@ -36,6 +36,7 @@ class Attr:
     doc: str
     required: bool = False
     choices: tuple[str, ...] = ()
+    expected: str = ""  # describes the choices where suggesting the nearest one would mislead
     runtime: bool = False  # read on every call, so that a new value needs no new plan
     differentiable: bool = True  # the gradient operator takes it too
 

@@ -188,6 +188,8 @@ OPERATORS = (
                 "ifco",
                 "The order of the gates' blocks of columns: any arrangement of i, f, c and o",
                 choices=tuple("".join(order) for order in permutations("ifco")),
+                expected="an arrangement of i, f, c and o: 'ifco' for PyTorch and Keras, "
+                "'cifo' for PaddlePaddle, 'iofc' for ONNX",
             ),
             Attr("reverse", "flag", False, "Walk each sequence from its own last step"),
             Attr("batch_first", "flag", False, "A padded `x` is [N, T, M]"),
