@@ -92,6 +92,12 @@ def test_a_list_that_only_claims_to_be_long_costs_nothing(server):
     )
 
 
+def test_a_program_of_too_many_steps_or_inputs_is_refused(server):
+    for part in ({"steps": [{}] * 4097}, {"inputs": {f"x{n}": 1 for n in range(20_000)}}):
+        body = {"steps": [], "outputs": []} | part
+        assert too_large(server.request("POST", "/v1/run", body), "max_steps")
+
+
 def test_small_tensors_that_broadcast_to_a_terabyte_are_refused(server):
     inputs = {"x": np.ones((1 << 19, 1), "f4"), "y": np.ones(1 << 19, "f4")}
     assert refusal(server.request("POST", "/v1/ops/add", {"inputs": inputs})) == (413, "too_large")

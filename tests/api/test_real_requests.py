@@ -104,6 +104,7 @@ def test_non_finite_numbers_may_be_quoted_or_bare(server):
         (gzip.compress(ADD_JSON)[:-4], JSON, 400, "cut short"),
         (encode(ADD), {"Content-Type": None}, 400, "Content-Type: application/msgpack"),
         (b"{'inputs': {}}", JSON, 400, "double quotes"),
+        (b"// add\n" + ADD_JSON, JSON, 400, "at '// add"),
         (b'{"inputs": {"\\ud800": 1}}', JSON, 400, "surrogate"),
         (msgpack.packb({"data": b"\xff"}, use_bin_type=False), {}, 400, "use_bin_type"),
         (msgpack.packb({"inputs": msgpack.ExtType(0, b"1234")}), {}, 400, "extension"),

@@ -83,6 +83,17 @@ def test_a_large_body_reads_as_msgpack_reads_it(document, single):
     assert _wire.unpack(bytearray(body)) == expected
 
 
+def test_long_runs_of_scalars_are_walked_and_junk_is_not():
+    document = [["a" * 31] * 9000, [0.5] * 30_000, list(range(70_000)), bytes(1 << 18)]
+    assert _wire.unpack(msgpack.packb(document)) == document
+    with pytest.raises(_wire.Unreadable, match=r"damaged .* at byte \d{1,5}$"):
+        _wire.unpack(bytes(1 << 24))
+
+
+def test_a_size_may_be_written_with_a_point():
+    assert read({"dtype": "int8", "shape": [2.0, 1], "data": [1, 2]}).shape == (2, 1)
+
+
 def test_json_spells_non_finite_numbers_as_strings():
     tensor = _wire.from_array(np.array([np.nan, np.inf, -np.inf, 1.5], ml_dtypes.bfloat16))
     text = _wire.dump_json({"x": tensor, "alpha": np.float32("inf")})

@@ -34,6 +34,10 @@ def load_json(body: bytes | bytearray | memoryview) -> Any:
             return document
     except RecursionError:
         raise TooLarge("the body is nested too deeply") from None
+    except json.JSONDecodeError as error:
+        found = error.doc[error.pos : error.pos + 20]
+        place = f"at {found!r}" if found else "at its end"
+        raise Unreadable(f"the body is not JSON: {error}, {place}") from None
     except ValueError as error:
         raise Unreadable(f"the body is not JSON: {error}") from None
 

@@ -134,6 +134,8 @@ _SCALARS = re.compile(
     rb"[\xcc\xd0].|" + b"|".join(rb"\x%x.{%d}" % (0xA0 + n, n) for n in range(32)) + rb")*+",
     re.DOTALL,
 )
+_LONGEST_SCALAR = 32
+_LONGEST_RUN = 1 << 16  # a match holds the GIL
 # The other tokens: their kind, and the width of the size that follows the first byte.
 _SIZED = {
     **dict.fromkeys(range(0x80, 0xA0), ("container", 0)),
@@ -148,11 +150,18 @@ def _headers(body: memoryview) -> Iterator[tuple[str, int, int, int]]:
     """Kind, position, position of the content and size, for each token that states a size."""
     position = 0
     expected = 1  # at most this many are still to come, which bounds a walk over junk
-    while (run := _SCALARS.match(body, position)) and (header := run.end()) < len(body):
+    while run := _SCALARS.match(body, position, position + _LONGEST_RUN):
+        header = run.end()
+        expected -= (header - position) // _LONGEST_SCALAR
+        if header == len(body):
+            return
+        if header - position > _LONGEST_RUN - _LONGEST_SCALAR and expected > 0:
+            position = header
+            continue
         first = body[header]
         if first in _EXTENSIONS:
             _refuse_extension()
-        if first not in _SIZED or not expected:
+        if first not in _SIZED or expected <= 0:
             raise ValueError(f"it is damaged or cut short at byte {header}")
         kind, width = _SIZED[first]
         position = start = header + 1 + width

@@ -84,6 +84,8 @@ def _read_shape(shape: Any) -> tuple[int, ...]:
     elements = 1
     for size in shape:
         if type(size) is not int or size < 0:
+            if _whole(size) is not size:
+                return _read_shape([_whole(each) for each in shape])
             raise WireError(f"shape must hold whole numbers from 0 up, but is {brief(shape)}")
         elements *= size or 1
     if elements >= _MAX_ELEMENTS:
@@ -181,11 +183,15 @@ def _read_sparse(node: dict[Any, Any], specs: bool) -> Sparse:
 
 
 def _read_count(value: Any, name: str) -> int:
-    if type(value) is float and value.is_integer():
-        value = int(value)  # JavaScript encoders write integers past 32 bits as floats
+    value = _whole(value)
     if type(value) is not int or not 0 <= value < _MAX_ELEMENTS:
         raise WireError(f"{name} must be a whole number in [0, 2**62), but is {brief(value)}")
     return value
+
+
+def _whole(value: Any) -> Any:
+    """2 for 2.0, since languages with one kind of number may write an integer either way."""
+    return int(value) if type(value) is float and value.is_integer() else value
 
 
 def _check_keys(node: dict[Any, Any], known: frozenset[str], rule: str) -> None:

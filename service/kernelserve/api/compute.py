@@ -29,7 +29,8 @@ async def call_operator(exchange: Exchange, op: str) -> Reply:
 
 
 async def run_program(exchange: Exchange) -> Reply:
-    return await _answer(exchange, await exchange.read(documents.read_run))
+    read = partial(documents.read_run, exchange.service.settings)
+    return await _answer(exchange, await exchange.read(read))
 
 
 async def run_model(exchange: Exchange, name: str) -> Reply:

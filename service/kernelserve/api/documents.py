@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from kernelserve.errors import ServiceError, StartupError, unknown_name
 from kernelserve.ops import OPERATORS
 from kernelserve.runtime.messages import Call, Declared, ModelRun, ModelShapes, Program, Run, Step
+from kernelserve.settings import Settings
 from kernelserve_client import _wire
 from kernelserve_client._values import Tensor
 from kernelserve_client._wire import brief
@@ -36,7 +37,7 @@ def read_call(op: str, document: Any, specs: bool = False) -> Call:
         raise error.within(op[:80]) from None
 
 
-def read_run(document: Any, specs: bool = False) -> Run:
+def read_run(settings: Settings, document: Any, specs: bool = False) -> Run:
     fields = read_fields(document, _RUN_KEYS, "a program")
     steps, outputs = fields.get("steps"), _read_names(fields.get("outputs"))
     if type(steps) is not list:
@@ -44,12 +45,25 @@ def read_run(document: Any, specs: bool = False) -> Run:
     if outputs is None:
         raise invalid("a program needs outputs: a list of the names to return, which may be empty")
     signature = read_map(fields.get("signature"), "signature")
+    inputs = read_map(fields.get("inputs"), "inputs")
+    _check_program_size(settings, len(steps), max(len(inputs), len(signature), len(outputs)))
     program = Program(
         [_read_step(index, step, specs) for index, step in enumerate(steps)],
         outputs,
         {name: _read_declared(name, entry) for name, entry in signature.items()},
     )
-    return Run(program, _read_inputs(fields.get("inputs"), specs=specs))
+    return Run(program, _read_inputs(inputs, specs=specs))
+
+
+def _check_program_size(settings: Settings, steps: int, names: int) -> None:
+    """Before each of them has cost some Python."""
+    most_names = 4 * settings.max_steps + settings.max_list_inputs
+    if steps > settings.max_steps:
+        message = f"the program has {steps} steps, and max_steps is {settings.max_steps}"
+        raise ServiceError("too_large", message)
+    if names > most_names:
+        message = f"the program has {names} inputs or outputs, and max_steps allows {most_names}"
+        raise ServiceError("too_large", message)
 
 
 def read_model_run(name: str, document: Any) -> ModelRun:
@@ -69,21 +83,21 @@ def read_stored(document: Any) -> Tensor:
     return checked("the body", _wire.read_tensor, document)
 
 
-def read_plans(document: Any) -> list[Plan]:
+def read_plans(settings: Settings, document: Any) -> list[Plan]:
     if type(document) is dict and "plans" in document:
         document = read_fields(document, {"plans"}, "a warm-up")["plans"]
     plans = []
     for index, entry in enumerate(document if type(document) is list else [document]):
         try:
-            plans.append(_read_plan(entry))
+            plans.append(_read_plan(settings, entry))
         except ServiceError as error:
             raise error.within(f"plan {index}") from None
     return plans
 
 
-def read_warmup_file(path: Path) -> list[Plan]:
+def read_warmup_file(settings: Settings, path: Path) -> list[Plan]:
     try:
-        return read_plans(_wire.load_json(path.read_bytes()))
+        return read_plans(settings, _wire.load_json(path.read_bytes()))
     except (OSError, _wire.WireError, ServiceError, RecursionError) as error:
         raise StartupError(f"--warmup {path}: {error}".replace("the body", "the file")) from error
 
@@ -192,9 +206,9 @@ def _read_declared(name: str, node: Any) -> Declared:
     return Declared(checked(place, _wire.parse_dtype, fields.get("dtype"))[0], tuple(shape))
 
 
-def _read_plan(entry: Any) -> Plan:
+def _read_plan(settings: Settings, entry: Any) -> Plan:
     if type(entry) is dict and entry.get("steps") is not None:
-        return read_run(entry, specs=True)
+        return read_run(settings, entry, specs=True)
     if type(entry) is dict and type(entry.get("op")) is str:
         return read_call(entry["op"], entry, specs=True)
     if type(entry) is dict and type(entry.get("model")) is str:

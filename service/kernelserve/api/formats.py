@@ -59,7 +59,7 @@ async def decode(body: Body, sent_as: bytes, settings: Settings, read: Callable[
     if len(body) <= min(_FEW_BYTES, settings.max_list_entries) or (
         sent_as is MSGPACK and _wire.count_entries(body, few) <= few
     ):
-        return read(load(body, sent_as, settings.max_nesting))
+        return read(_load(body, sent_as, settings.max_nesting))
     return await off_the_loop(lambda: read(_load_counted(body, sent_as, settings)))
 
 
@@ -67,17 +67,15 @@ def off_the_loop(work: Callable[[], T]) -> asyncio.Future[T]:
     return asyncio.get_running_loop().run_in_executor(_slow_lane, work)
 
 
-def load(body: Body, sent_as: bytes, max_nesting: int) -> Any:
+def _load(body: Body, sent_as: bytes, max_nesting: int) -> Any:
     if not body:
         raise ServiceError("unreadable", "the body is empty")
     try:
-        document = _wire.unpack(body) if sent_as is MSGPACK else _wire.load_json(body)
-    except _wire.TooLarge:
-        raise _too_deep(max_nesting) from None
+        document = _parse(body, sent_as, max_nesting)
     except _wire.Unreadable as error:
         raise ServiceError("unreadable", f"{error}{_hint(body[0], sent_as)}") from None
 
-    level = [document]
+    level = [document]  # get_referents gives the children of all its containers at C's speed
     for _ in range(max_nesting):
         level = [node for node in gc.get_referents(*level) if type(node) in (dict, list)]
         if not level:
@@ -85,10 +83,19 @@ def load(body: Body, sent_as: bytes, max_nesting: int) -> Any:
     raise _too_deep(max_nesting)
 
 
+def _parse(body: Body, sent_as: bytes, max_nesting: int) -> Any:
+    try:
+        return _wire.unpack(body) if sent_as is MSGPACK else _wire.load_json(body)
+    except _wire.TooLarge:
+        raise _too_deep(max_nesting) from None
+
+
 def _load_counted(body: Body, sent_as: bytes, settings: Settings) -> Any:
     """Count before building: a byte of body can become sixty bytes of Python objects."""
     limit = settings.max_list_entries
     if sent_as is MSGPACK:
+        with contextlib.suppress(_wire.Unreadable):  # refuse endless nesting without a long count
+            _parse(bytes(body[: 1 << 16]), MSGPACK, settings.max_nesting)
         entries = _wire.count_entries(body, limit)
     else:
         blocks = (bytes(body[at : at + _FEW_BYTES]) for at in range(0, len(body), _FEW_BYTES))
@@ -99,7 +106,7 @@ def _load_counted(body: Body, sent_as: bytes, settings: Settings) -> Any:
             f"the body's lists and maps hold more than {limit} entries (max_list_entries); "
             "send large tensors as binary data",
         )
-    return load(body, sent_as, settings.max_nesting)
+    return _load(body, sent_as, settings.max_nesting)
 
 
 def _too_deep(limit: int) -> ServiceError:

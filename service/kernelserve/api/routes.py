@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import platform
 from collections.abc import Awaitable, Callable
+from functools import partial
 from time import perf_counter
 from typing import Any
 
@@ -106,7 +107,7 @@ async def _checkpoint(exchange: Exchange) -> Reply:
 
 @_route("POST", "/v1/warmup")
 async def _warm_up(exchange: Exchange) -> Reply:
-    plans = await exchange.read(documents.read_plans)
+    plans = await exchange.read(partial(documents.read_plans, exchange.service.settings))
     caller = exchange.caller()
     built = 0
     for index, plan in enumerate(plans):

@@ -34,7 +34,7 @@ def serve(settings: Settings) -> None:
     """Serve until SIGTERM or SIGINT."""
     with logging_to_stderr(settings), contextlib.ExitStack() as stack:
         tls = sockets.tls_context(settings)
-        plans = read_warmup_file(settings.warmup) if settings.warmup else []
+        plans = read_warmup_file(settings, settings.warmup) if settings.warmup else []
         tcp = stack.enter_context(sockets.bind_tcp(settings))
         unix = stack.enter_context(sockets.bind_unix(settings.uds)) if settings.uds else None
         uvloop.run(_run(settings, plans, tcp, unix, tls))
