@@ -1,7 +1,9 @@
 """The codec on its own, checked against the msgpack and json packages."""
 
+import gc
 import hashlib
 import json
+import weakref
 
 import ml_dtypes
 import msgpack
@@ -49,6 +51,20 @@ def test_large_data_is_written_uncopied_and_aligned():
             found += 1
         offset += len(buffer)
     assert found == 2
+
+
+def test_buffers_are_let_go_without_a_collection():
+    array = np.ones(LARGE, np.float32)
+    body = np.frombuffer(encode(array), np.uint8).copy()
+    watched = [weakref.ref(array), weakref.ref(body)]
+    gc.disable()
+    try:
+        _wire.pack(_wire.from_array(array))
+        _wire.unpack(body.data)
+        del array, body
+        assert [each() for each in watched] == [None, None]
+    finally:
+        gc.enable()
 
 
 @pytest.mark.parametrize("shift", range(8))

@@ -9,6 +9,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import msgpack
@@ -30,19 +31,8 @@ _PACKED_STAND_IN = msgpack.packb({"pad": _STAND_IN, "data": None})[1:]
 def pack(message: object) -> list[bytes | memoryview]:
     """The message as buffers to send in order. Large tensors' data are among them, uncopied."""
     lifted: list[memoryview] = []
-
-    def as_map(value: object) -> Any:
-        if type(value) is Annotated:
-            return value.extra | as_map(value.tensor)
-        if type(value) is not Tensor:
-            return as_plain(value)
-        if len(value.data) < _LARGE_DATA:
-            return {"dtype": value.dtype, "shape": value.shape, "data": value.data}
-        lifted.append(value.data)
-        return {"dtype": value.dtype, "shape": value.shape, "pad": _STAND_IN, "data": None}
-
     try:
-        skeleton: bytes = msgpack.Packer(default=as_map).pack(message)
+        skeleton: bytes = msgpack.Packer(default=partial(_as_map, lifted)).pack(message)
     except (ValueError, OverflowError) as error:
         raise WireError(str(error)) from None
     if not lifted:
@@ -56,6 +46,18 @@ def pack(message: object) -> list[bytes | memoryview]:
         buffers += (head, data)
         offset += len(head) + len(data)
     return [*buffers, tail] if tail else buffers
+
+
+def _as_map(lifted: list[memoryview], value: object) -> Any:
+    # As a closure that calls itself this would be a cycle, and keep `lifted` until a collection.
+    if type(value) is Annotated:
+        return value.extra | _as_map(lifted, value.tensor)
+    if type(value) is not Tensor:
+        return as_plain(value)
+    if len(value.data) < _LARGE_DATA:
+        return {"dtype": value.dtype, "shape": value.shape, "data": value.data}
+    lifted.append(value.data)
+    return {"dtype": value.dtype, "shape": value.shape, "pad": _STAND_IN, "data": None}
 
 
 def _data_header(offset: int, size: int) -> bytes:
