@@ -27,7 +27,16 @@ _float32 = struct.Struct("<f").pack
 
 
 class Binding:
-    __slots__ = ("_missing", "_settings", "_store", "buffers", "feeds", "rows", "variables")
+    __slots__ = (
+        "_attached",
+        "_missing",
+        "_settings",
+        "_store",
+        "buffers",
+        "feeds",
+        "rows",
+        "variables",
+    )
 
     def __init__(self, store: Store, settings: Settings) -> None:
         self.feeds: list[Feed] = []
@@ -35,6 +44,7 @@ class Binding:
         self.rows: dict[int, int] = {}  # of each ragged feed
         self.variables: dict[int, Variable] = {}  # by feed
         self._missing: list[str] = []
+        self._attached: dict[str, Stored] = {}
         self._store = store
         self._settings = settings
 
@@ -42,6 +52,7 @@ class Binding:
         other = Binding(self._store, self._settings)
         other.feeds, other.buffers = self.feeds.copy(), self.buffers.copy()
         other.rows, other.variables = self.rows.copy(), self.variables.copy()
+        other._missing, other._attached = self._missing.copy(), self._attached.copy()
         return other
 
     def shape(self, feed: int) -> tuple[int, ...]:
@@ -114,6 +125,9 @@ class Binding:
 
     def check_found(self) -> None:
         """Missing tensors are reported together, so that one retry can bring them all."""
+        # Only now, since making room could evict a constant that the same call names later.
+        for constant in self._attached.values():
+            self._store.keep(constant)
         if self._missing:
             raise not_found(*dict.fromkeys(self._missing))
 
@@ -143,8 +157,8 @@ class Binding:
     def _resident(self, ref: Ref) -> int:
         stored: Stored | None
         if ref.tensor is not None:
-            stored, _ = self._store.add_constant(ref.tensor, ref.name)
-        elif (stored := self._store.find(ref.name)) is None:
+            stored = self._attached[ref.name] = self._store.constant_for(ref.tensor, ref.name)
+        elif (stored := self._store.find(ref.name) or self._attached.get(ref.name)) is None:
             self._missing.append(ref.name)
             return self.add("float32", (), None)
         feed = self.add(stored.dtype, stored.shape, stored.resident)

@@ -22,7 +22,9 @@ def _quotas(root: Path) -> Iterator[float]:
         if controllers and "cpu" not in controllers.split(","):
             continue
         group = Path(path.lstrip("/"))
-        for folder in (mount / controllers / each for each in (group, *group.parents)):
+        # The order of the names in "cpu,cpuacct" may differ between this line and the mount.
+        tops = [mount / controllers, mount / "cpu"] if controllers else [mount]
+        for folder in (top / each for top in tops for each in (group, *group.parents)):
             match _words(folder / "cpu.max") or [
                 *_words(folder / "cpu.cfs_quota_us"),
                 *_words(folder / "cpu.cfs_period_us"),

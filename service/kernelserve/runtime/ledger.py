@@ -69,13 +69,14 @@ class Ledger:
         if not caller.idempotency_key:
             return
         op, had_outputs = result.kernels[-1]["op"], bool(result.outputs)
-        self.note(caller, {"op": op, "had_outputs": had_outputs, "variables": result.variables})
         with self._lock:
             self._results[caller.idempotency_key] = result
             self._result_bytes += _size(result)
             # The newest stays whatever its size: it is the likeliest to be asked for again.
             while self._result_bytes > _MOST_RESULT_BYTES and len(self._results) > 1:
                 self._forget_result(next(iter(self._results)))
+        # Last, since a retry on the event loop that finds the record must find the result too.
+        self.note(caller, {"op": op, "had_outputs": had_outputs, "variables": result.variables})
 
     def export(self) -> list[Any]:
         with self._lock:

@@ -18,7 +18,7 @@ from .programs import BoundProgram, check_names
 from .recipe import Recipe
 
 # Tried for every named dimension of a model that declares no warm-up sizes.
-_TRIAL_SIZES = (2, 1, 8, 64)
+_TRIAL_SIZES = (2, 1, 8, 64, 60)
 
 
 class ServedModel:
@@ -85,7 +85,9 @@ class ServedModel:
             if isinstance(outputs := self._outputs_for(dims), dict):
                 break
         if isinstance(outputs, ServiceError):
-            raise outputs
+            if self.warmup or outputs.code != "shape_mismatch" or not dims:
+                raise outputs
+            raise outputs.within(f"with no warmup entry to give sizes that fit, {dims} was tried")
 
         shapes: dict[str, list[int | str]] = {name: [*out.shape] for name, out in outputs.items()}
         for dim, size in dims.items():

@@ -72,10 +72,14 @@ class Persistence:
 
     def _snapshot(self) -> tuple[Snapshot, int]:
         """A copy, so that updates go on while the disk is busy."""
-        variables = {
-            each.name: SavedVariable(copy_of(each), each.epoch, each.version)
-            for each in self._store.variables()
-        }
+        try:
+            variables = {
+                each.name: SavedVariable(copy_of(each), each.epoch, each.version)
+                for each in self._store.variables()
+            }
+        except MemoryError:
+            message = "cannot write a checkpoint: there is no memory for a copy of the variables"
+            raise ServiceError("checkpoint_failed", message) from None
         return Snapshot(variables, self._ledger.export()), self._store.writes
 
     def _restore(self) -> int | None:

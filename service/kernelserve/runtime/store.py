@@ -110,6 +110,11 @@ class Store:
 
     def add_constant(self, tensor: Tensor, claimed: str | None) -> tuple[Stored, bool]:
         """The constant, and whether it is new."""
+        stored = self.constant_for(tensor, claimed)
+        return stored, self.keep(stored)
+
+    def constant_for(self, tensor: Tensor, claimed: str | None) -> Stored:
+        """The constant with this content. A new one is not in the store until it is kept."""
         name = constant_name(tensor)
         if claimed not in (None, name):
             raise ServiceError(
@@ -118,14 +123,18 @@ class Store:
                 "The hash covers a prefix such as 'float32:2,3:', then the data.",
             )
         if known := self.find(name):
-            return known, False
-        stored = Stored(name, tensor.dtype, tensor.shape, _native.Resident(tensor.data, False))
+            return known
+        return Stored(name, tensor.dtype, tensor.shape, _native.Resident(tensor.data, False))
+
+    def keep(self, constant: Stored) -> bool:
+        """Whether the constant is new."""
         with self._lock:
-            if name not in self._constants:
-                self._make_room(_cost(stored))
-                self._constants[name] = stored
-                self._constant_bytes += _cost(stored)
-            return self._constants[name], self._constants[name] is stored
+            if constant.name in self._constants:
+                return False
+            self._make_room(_cost(constant))
+            self._constants[constant.name] = constant
+            self._constant_bytes += _cost(constant)
+            return True
 
     def assign(self, name: str, tensor: Tensor, *, if_absent: bool) -> tuple[Variable, bool]:
         """Creates or overwrites a variable. Returns it, and whether it is new."""
