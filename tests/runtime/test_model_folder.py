@@ -1,0 +1,106 @@
+"""Reading --models, tried without a server."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+from safetensors.numpy import save_file
+
+from kernelserve.errors import StartupError
+from kernelserve.runtime.model_folder import load_models
+from runtime.support import DATA, spec, step
+
+ORIGINAL = load_models(DATA / "models_v1")
+
+
+@pytest.fixture
+def model(tmp_path):
+    return shutil.copytree(DATA / "models_v1" / "scorer", tmp_path / "scorer")
+
+
+def complaint(folder):
+    with pytest.raises(StartupError) as caught:
+        load_models(folder)
+    return str(caught.value)
+
+
+def test_hidden_folders_and_stray_files_are_ignored(model):
+    for name in (".git", "..data", "lost+found", "__MACOSX"):
+        (model.parent / name).mkdir()
+    (model.parent / "README.md").touch()
+    assert load_models(model.parent) == ORIGINAL
+
+
+def test_the_folder_may_be_one_model(model, monkeypatch):
+    monkeypatch.chdir(model)
+    assert load_models(model) == load_models(model.relative_to(model)) == ORIGINAL
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_file_saved_on_windows_reads_the_same(model, encoding):
+    path = model / "model.json"
+    path.write_text(path.read_text(), encoding=encoding, newline="\r\n")
+    assert load_models(model.parent) == ORIGINAL
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"format_version": 2, "new_key": 1}, "upgrade kernelserve"),
+        ({"format_version": None}, "format_version: Field required"),
+        ({"format_version": "1"}, "format_version: Input should be 1"),
+        ({"signature": None}, "signature: Field required"),
+        ({"signature": {"ids": spec(2, dtype="int46")}}, "Did you mean 'int64'"),
+        ({"signature": {"ids": spec(-1)}}, "signature.ids.shape.0"),
+        ({"signature": {"ids": spec(1), "table": spec(1)}}, "'table' is both"),
+        ({"warm_up": []}, "warm_up"),
+        ({"warmup": [{"batch": 1}]}, "['batch', 'seq']"),
+        ({"steps": []}, "steps"),
+        ({"steps": [step("relu", "y", x="tabel")]}, "step 0 (relu) reads 'tabel'"),
+        ({"steps": [step("relu", "y", x={"ref": "v"})]}, "steps.0.inputs.x"),
+    ],
+)
+def test_a_mistake_in_the_program_names_the_file_and_the_cause(model, change, cause):
+    path = model / "model.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | change))
+    message = complaint(model.parent)
+    assert str(path) in message
+    assert cause in message
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("model.json", None, "has no model.json"),
+        ("model.json", b'{"steps": [\n}', "line 2"),
+        ("model.json", b"[]", "must be a JSON object"),
+        ("model.json", b'{"steps": [], "steps": []}', "'steps' 2 times"),
+        ("weights.safetensors", None, "weights.safetensors is missing"),
+        ("weights.safetensors", b"version https://git-lfs", "not a whole safetensors file"),
+    ],
+)
+def test_a_missing_or_damaged_file_is_named(model, name, content, cause):
+    (model / name).unlink()
+    if content:
+        (model / name).write_bytes(content)
+    message = complaint(model.parent)
+    assert name in message
+    assert cause in message
+
+
+def test_a_weight_of_an_unknown_dtype_is_named(model):
+    save_file({"table": np.ones(2, np.uint16)}, model / "weights.safetensors")
+    assert "'table' is U16" in complaint(model.parent)
+
+
+@pytest.mark.parametrize("name", ["my model", "two\nlines", "-flag"])
+def test_a_name_must_be_safe_in_urls_and_logs(model, name):
+    model.rename(model.parent / name)
+    message = complaint(model.parent)
+    assert "rename" in message
+    assert "\n" not in message
+
+
+def test_a_missing_folder_is_named(tmp_path):
+    assert "absent: No such file" in complaint(tmp_path / "absent")
