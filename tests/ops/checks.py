@@ -135,7 +135,7 @@ class Operators:
         for path, server in self.servers.items():
             reply = server.call(op, inputs, attrs, outputs)
             kernels = reply["kernels"]
-            where = f"{op} {str(attrs or {}):.300} on {path} ({', '.join(k['impl'] for k in kernels)})"
+            where = f"{op} {attrs or {}!s:.300} on {path} ({', '.join(k['impl'] for k in kernels)})"
             assert kernels, f"{where}: no kernel is reported"
             assert not any(REFERENCE_KERNEL.search(k["impl"]) for k in kernels), f"{where}: slow"
             assert not warm or all(k["cache"] == "hit" for k in kernels), f"{where}: a new plan"

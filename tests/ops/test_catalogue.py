@@ -5,6 +5,7 @@ import json
 import pytest
 
 from kernelserve.ops import OPERATORS
+from ops.checks import assert_close
 from ops.reference import REFERENCES
 
 WITHOUT_GRADIENT = {"lstm", "axpy", "sgd", "sum", "quantize", "dequantize"}
@@ -21,3 +22,18 @@ def test_example_runs(ops, op):
     example = json.loads(json.dumps(OPERATORS[op].example))
     for where, outputs in ops.call(op, **example).items():
         assert outputs, f"{where}: no output"
+
+
+@pytest.mark.parametrize("op", sorted(OPERATORS.keys() - {"cast", "quantize"}))
+def test_out_dtype_converts_the_float32_result(server, op):
+    def results(dtype):
+        example = OPERATORS[op].example
+        attrs = example.get("attrs", {}) | {"out_dtype": dtype}
+        outputs = server.call(op, example["inputs"], attrs)["outputs"]
+        return [out["values"] if isinstance(out, dict) else out for out in outputs.values()]
+
+    wide = results("float32")
+    for dtype in "bfloat16", "float64", "int8", "int64":
+        for got, want in zip(results(dtype), wide, strict=True):
+            assert got.dtype == dtype
+            assert_close(got, want, where=f"{op} as {dtype}")

@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 
-from ops.checks import assert_identical
 from ops.values import ACTIVATIONS, BINARY, FLOATS, UNARY, Normal, edge_values
 
 HALVES = ["bfloat16", "float16"]
@@ -139,8 +138,19 @@ def test_an_empty_sum_is_zero_and_not_an_earlier_result(everywhere, dtype):
         everywhere.check("matmul", fused, {"activation": "sigmoid"}, resident=["y"])
 
 
-def test_a_huge_empty_tensor_costs_nothing(ops):
+@pytest.mark.parametrize(
+    ("op", "others", "attrs"),
+    [
+        ("add", {"y": 1}, {}),
+        ("exp", {}, {}),
+        ("softmax", {}, {}),
+        ("softmax", {}, {"axis": 0}),
+        ("layer_norm", {}, {}),
+        ("matmul", {"y": np.empty((0, 0), "float32")}, {}),
+        ("axpy", {"y": np.empty((2**40, 0), "float32")}, {}),
+        ("slice", {}, {"starts": [-1], "ends": [-(2**41)], "steps": [-1]}),
+    ],
+)
+def test_a_huge_empty_tensor_is_ordinary(ops, op, others, attrs):
     x = np.empty((2**40, 0), "float32")
-    for op, others in ("add", {"y": 1}), ("softmax", {}), ("exp", {}), ("layer_norm", {}):
-        for where, got in ops.call(op, {"x": x, **others}).items():
-            assert_identical(got["out"], x, where)
+    ops.gives(op, {"x": x, **others}, attrs, out=x)

@@ -1,6 +1,7 @@
 """The six binary operators and the unary ones."""
 
 import itertools
+import math
 
 import numpy as np
 import pytest
@@ -113,3 +114,12 @@ def test_small_results_keep_their_relative_accuracy(everywhere, op, function, x)
     x = x.astype("float32")
     for where, got in everywhere.call(op, {"x": x}).items():
         np.testing.assert_allclose(got["out"], function(x.astype("float64")), 1e-5, err_msg=where)
+
+
+@examples(25)
+def test_any_broadcast_of_several_blocks_picks_the_right_elements(ops, data):
+    shape = data.draw(st.lists(st.integers(2, 11), min_size=1, max_size=4))
+    shape.insert(data.draw(st.integers(0, len(shape))), 7000 // math.prod(shape) + 2)
+    pairs = [data.draw(st.sampled_from([(n, 1), (1, n), (n, n)])) for n in shape]
+    x, y = zip(*pairs, strict=True)
+    ops.check("subtract", {"x": Normal(x), "y": Normal(y)}, calls=1)

@@ -220,3 +220,9 @@ def test_embedding_gradient_is_sparse_rows_with_duplicates_kept(ops, data):
     grad_out = Normal(ids.shape + table.shape[1:], data.draw(mostly(table.dtype, float_dtypes)))
     inputs = {"table": table, "ids": ids, "grad_out": grad_out}
     ops.check("embedding_grad", inputs, reference=as_rows)
+
+
+def test_a_bare_number_acts_in_the_gradient_as_it_did_going_forward(ops):
+    x = np.array([0.1, 1, 0], "bfloat16")
+    inputs = {"x": x, "y": 0.1, "grad_out": np.ones_like(x)}
+    ops.gives("maximum_grad", inputs, grad_x=np.array([0, 1, 0], "bfloat16"))

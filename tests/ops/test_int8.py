@@ -223,3 +223,13 @@ def test_lstm_is_right_across_tiles_and_threads(everywhere, batch, width):
     lengths = Shuffled(tuple((3 * n + 4) % 5 for n in range(batch)))
     inputs = lstm_inputs((4, batch, 37), batch, width) | {"lengths": lengths}
     check_lstm(everywhere, inputs, {"gate_order": "cifo"}, STEP, ONE_STEP_OFF, resident=True)
+
+
+@pytest.mark.parametrize("transpose_y", [False, True])
+@pytest.mark.parametrize(("x_dtype", "y_dtype"), [("float32", "int8"), ("uint8", "uint8")])
+def test_scales_also_apply_to_products_that_are_not_integer_ones(
+    ops, x_dtype, y_dtype, transpose_y
+):
+    inputs = {"x": Uniform((5, 9), x_dtype, 0, 9), "y": full_range((9, 9), y_dtype)}
+    attrs = {"x_scale": 0.1, "y_scale": column_scales(9), "y_zero_point": 3}
+    ops.check("matmul", inputs, attrs | {"transpose_y": transpose_y})

@@ -14,7 +14,7 @@ from ops.strategies import (
     outputs_among,
     some_of,
 )
-from ops.values import LSTM_OUTPUTS, Normal, Shuffled, lstm_inputs, sample
+from ops.values import LSTM_OUTPUTS, Normal, Shuffled, Uniform, lstm_inputs, sample
 
 WEIGHTS = ["weight_x", "weight_h", "bias", "peepholes"]
 CELL_ACTIVATIONS = ["sigmoid", "tanh", "relu", "identity"]
@@ -78,3 +78,25 @@ def test_chunks_that_carry_their_state_match_one_call(server, data):
     second = server.call("lstm", inputs | carried)["outputs"]
     assert_close(np.concatenate([first["hidden"], second["hidden"]]), whole["hidden"])
     assert_close(second["c_n"], whole["c_n"])
+
+
+def test_no_features_leave_the_bias_whatever_the_steps(ops):
+    for steps in 3, 5, 0:
+        ops.check("lstm", lstm_inputs((steps, 0), batch=1, width=4))
+
+
+@pytest.mark.parametrize("x_dtype", ["float32", "bfloat16", "uint8", "int32"])
+def test_x_and_each_weight_may_differ_in_dtype(everywhere, x_dtype):
+    inputs = lstm_inputs((3, 2, 7), batch=2, width=21, dtype=x_dtype)
+    inputs["x"] = Uniform((3, 2, 7), x_dtype, 0, 3)
+    for first, second in ("bfloat16", "float16"), ("int8", "bfloat16"):
+        inputs["weight_x"] = Normal((7, 84), first, 0.3)
+        inputs["weight_h"] = Normal((21, 84), second, 0.2)
+        everywhere.check("lstm", inputs, resident=WEIGHTS, calls=1)
+
+
+def test_countless_empty_sequences_are_refused_though_no_result_is_large(server):
+    inputs = sample(lstm_inputs((1, 16), batch=1, width=1), np.random.default_rng(0))
+    inputs |= {"x": np.empty((0, 2**56, 16), "float32"), "h0": None, "c0": None}
+    reply = server.request("POST", "/v1/ops/lstm", {"inputs": inputs, "outputs": ["hidden"]})
+    assert reply.status == 413, reply.body

@@ -104,3 +104,13 @@ def test_activation_comes_after_the_bias_and_before_the_residual(everywhere, act
     inputs = {"x": Normal((19, 20)), "y": Normal((20, 101))}
     inputs |= {"bias": Normal((101,)), "residual": Normal((19, 101))}
     everywhere.check("matmul", inputs, {"activation": activation}, calls=1)
+
+
+@examples(25)
+def test_any_product_of_several_tiles_matches_numpy(ops, data):
+    m, k, n = (data.draw(st.integers(1, 330)) for _ in range(3))
+    dtype = data.draw(st.sampled_from([*DTYPES, "float16", "int8"]))
+    attrs = {name: data.draw(st.booleans()) for name in ("transpose_x", "transpose_y")}
+    x = Normal((k, m) if attrs["transpose_x"] else (m, k), dtype)
+    y = Normal((n, k) if attrs["transpose_y"] else (k, n), dtype, spread=k**-0.5)
+    ops.check("matmul", {"x": x, "y": y}, attrs, resident=data.draw(some_of(["y"])), calls=1)

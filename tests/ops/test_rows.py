@@ -126,3 +126,8 @@ def test_reduction_is_right_across_blocks_and_threads(everywhere, shape, axes):
 @pytest.mark.parametrize("shape", [(1_000_000,), (500_000, 2), (60_000, 20)], ids=str)
 def test_a_long_sum_of_like_terms_does_not_drift(everywhere, shape):
     everywhere.check("reduce_sum", {"x": np.full(shape, 0.1, "float32")}, {"axis": 0}, calls=1)
+
+
+def test_layer_norm_over_a_whole_image_stays_accurate(everywhere):
+    x = Normal((1, 3, 601, 601), mean=3)
+    everywhere.check("layer_norm", {"x": x}, {"axis": 1}, STATISTICS, calls=1)
