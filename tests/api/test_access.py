@@ -12,6 +12,9 @@ import pytest
 
 from api.support import ADD, added, refusal
 from harness import PATIENCE, serve
+from kernelserve.api.access import Access
+from kernelserve.errors import ServiceError
+from kernelserve.settings import Settings
 
 KEY = "correct-horse"
 BEARER = {"Authorization": f"Bearer {KEY}"}
@@ -109,3 +112,11 @@ def test_a_name_cannot_leave_its_folder_or_alter_a_header_or_log_line(small, nam
     assert ran.status in (404, 422)
     small.wait_for_log(ran.headers["X-Request-Id"] + ".*\n")
     assert all(json.loads(line)["message"] for line in small.log().splitlines())
+
+
+def test_beyond_loopback_only_browsers_are_held_to_known_hosts():
+    access = Access(Settings(allow_no_key=True), loopback=False)
+    headers = {b"host": b"kernelserve.jobs.svc"}
+    access.check("/v1/tensors", headers)
+    with pytest.raises(ServiceError, match="--allowed-hosts"):
+        access.check("/v1/tensors", headers | {b"user-agent": b"Mozilla/5.0"})

@@ -84,6 +84,18 @@ def test_readiness_waits_for_the_warm_up_file(tmp_path):
         assert server.request("GET", "/v1/cache").body["entries"] == len(plans)
 
 
+def test_a_starting_server_refuses_work_and_can_be_stopped(tmp_path):
+    specs = ({"dtype": "float32", "shape": [size]} for size in range(1, 50_000))
+    plans = tmp_path / "plans.json"
+    plans.write_text(json.dumps([{"op": "relu", "inputs": {"x": spec}} for spec in specs]))
+    with serve("--warmup", plans, "--access-log", "--log-format", "text", wait=False) as server:
+        assert refusal(server.request("GET", "/readyz")) == (503, "starting")
+        assert refusal(server.request("POST", "/v1/ops/add", ADD)) == (503, "starting")
+        assert server.request("GET", "/healthz").status == 200
+        server.wait_for_log(r'info request served .* path="/healthz" status=200')
+    assert server.process.returncode == 0
+
+
 def test_a_unix_socket_is_served_beside_tcp_and_then_removed(tmp_path_factory):
     path = tmp_path_factory.mktemp("uds") / "s"
     with socket.socket(socket.AF_UNIX) as abandoned:
