@@ -1,4 +1,4 @@
-// LayerNorm: oneDNN's primitive on blocks of rows, and a fused loop for the gradient.
+// LayerNorm: oneDNN's primitive on blocks of rows, and our loops for wide rows and the gradient.
 
 #include "core/onednn.h"
 #include "core/threads.h"
@@ -62,12 +62,7 @@ class LayerNorm final : public Kernel {
     return whole_->name().c_str();
   }
 
-  Index scratch_bytes() const override {
-    const bool widens = dtype_ != computed_ || out_ != computed_;
-    const Index workers = std::min<Index>(thread_count(), rows_);
-    return widens ? workers * block_rows_ * columns_ * sizeof(float) : 0;
-  }
-  Index held_bytes() const override { return 2 * Primitive::kHeldBytes; }
+  Index held_bytes() const override { return 2 * (Primitive::kHeldBytes + 10 * columns_); }
 
  private:
   dnnl::layer_normalization_forward::primitive_desc describe(Index rows, DType dtype) const {
@@ -102,10 +97,35 @@ class LayerNorm final : public Kernel {
   PrimitivePtr whole_, last_;
 };
 
+KernelPtr make_wide_layer_norm(Index rows, Index columns, DType dtype, DType out_dtype,
+                               float epsilon) {
+  return function_kernel("kernelserve:layer_norm", [=](Arguments& arguments) {
+    const Target out = arguments.allocate(0, out_dtype, rows * columns);
+    const Target mean = arguments.allocate(1, DType::float32, rows);
+    const Target variance = arguments.allocate(2, DType::float32, rows);
+    const Scratch rooms(columns * sizeof(float));
+    parallel_for(rows, 2 * columns * kCostPerElement, [&](Index begin, Index end, int worker) {
+      float* room = rooms.of<float>(worker);
+      for (Index row = begin; row < end; ++row) {
+        const Index at = row * columns;
+        float* result = out.data ? floats_for(out + at, room) : room;
+        const Moments moments = loops().layer_norm(
+            as_floats(arguments[0].source(dtype) + at, columns, room), arguments.floats_or_null(1),
+            arguments.floats_or_null(2), result, columns, epsilon);
+        if (out.data) store_floats(result, out + at, columns);
+        if (mean.data) store_floats(&moments.mean, mean + row, 1);
+        if (variance.data) store_floats(&moments.variance, variance + row, 1);
+      }
+    });
+  });
+}
+
 }  // namespace
 
 KernelPtr make_layer_norm(Index rows, Index columns, DType dtype, DType out, bool has_scale,
                           bool has_bias, float epsilon) {
+  // oneDNN generates code for every element of a row: 0.1 s and 10 MB for a million.
+  if (columns > kBlockElements) return make_wide_layer_norm(rows, columns, dtype, out, epsilon);
   const SingleThreaded single_threaded;
   return std::make_shared<LayerNorm>(rows, columns, dtype, out, has_scale, has_bias, epsilon);
 }

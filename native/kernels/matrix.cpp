@@ -77,7 +77,9 @@ void copy_matrix(Source from, Strides in, void* to, Strides out, Index rows, Ind
 
 void convert_matrix(Source from, Strides strides, Target to, Index to_stride, Index rows,
                     Index columns) {
-  if (from.dtype == to.dtype) {
+  if (strides.column == 1 && strides.row == columns && to_stride == columns) {
+    loops().convert(from, to, rows * columns);
+  } else if (from.dtype == to.dtype) {
     copy_matrix(from, strides, to.data, {to_stride, 1}, rows, columns);
   } else if (strides.column == 1) {
     for (Index row = 0; row < rows; ++row) {

@@ -42,11 +42,14 @@ Panels::Panels(DType rows_dtype, PanelSource source, Index depth, Index columns,
   count_ = ceil_div(columns, width > 0 ? width : inner_product ? 96 : 64);
   const Index even = columns < kVector ? columns : round_up(ceil_div(columns, count_), kVector);
   width_ = width > 0 ? width : even;
-  method_ = columns < kVector             ? Method::plain_matmul
-            : inner_product               ? Method::inner_product
-            : computed_ == DType::float32 ? Method::plain_matmul
-                                          : Method::packed_matmul;
-  choose_layout();
+  if (columns >= kVector && (inner_product || computed_ != DType::float32)) {
+    try_blocked_layout(inner_product ? Method::inner_product : Method::packed_matmul);
+  }
+  if (!reorder_) {
+    // oneDNN's other integer primitives pass their sums through a float, which loses digits.
+    method_ = is_integer() ? Method::integer_gemm : Method::plain_matmul;
+    layout_ = panel_layout(method_, false);
+  }
 
   sums_offset_ = round_up(layout_.get_size(), kCacheLine);
   panel_bytes_ = sums_offset_ + (is_integer() ? round_up(width_ * 4, kCacheLine) : 0);
@@ -57,14 +60,10 @@ Panels::Panels(DType rows_dtype, PanelSource source, Index depth, Index columns,
 }
 
 // oneDNN's choice for a full block of rows is imposed on the smaller blocks.
-void Panels::choose_layout() {
-  layout_ = panel_layout(Method::plain_matmul, false);
-  if (method_ == Method::plain_matmul) return;
-  const auto chosen = describe(method_, kMostRows, panel_layout(method_, true));
-  if (!is_brgemm(chosen) || !is_brgemm(describe(method_, 1, chosen.weights_desc(0)))) {
-    method_ = Method::plain_matmul;
-    return;
-  }
+void Panels::try_blocked_layout(Method method) {
+  const auto chosen = describe(method, kMostRows, panel_layout(method, true));
+  if (!is_brgemm(chosen) || !is_brgemm(describe(method, 1, chosen.weights_desc(0)))) return;
+  method_ = method;
   layout_ = chosen.weights_desc(0);
   reorder_ = Primitive::shared(key(0), [&] {
     return Primitive(dnnl::reorder::primitive_desc(cpu_engine(), panel_layout(method_, false),
@@ -104,6 +103,7 @@ std::vector<Index> Panels::key(Index rows) const {
 }
 
 void Panels::add_primitive(Index rows) {
+  if (method_ == Method::integer_gemm) return;
   const PrimitivePtr primitive = Primitive::shared(key(rows), [&] {
     return Primitive(describe(method_, rows, layout_),
                      {DNNL_ARG_SRC, DNNL_ARG_WEIGHTS, DNNL_ARG_DST});
@@ -128,6 +128,16 @@ void Panels::support_up_to(Index rows, Index exactly) {
 
 void Panels::multiply(const char* staged, Index rows, const char* packed, float* tile,
                       char* scratchpad, int worker) const {
+  if (method_ == Method::integer_gemm) {
+    const std::int32_t no_offset = 0;
+    dnnl::error::wrap_c_api(
+        dnnl_gemm_u8s8s32('N', 'N', 'F', rows, width_, packed_depth_, 1,
+                          reinterpret_cast<const std::uint8_t*>(staged), packed_depth_, 0,
+                          reinterpret_cast<const std::int8_t*>(packed), width_, 0, 0,
+                          reinterpret_cast<std::int32_t*>(tile), width_, &no_offset),
+        "oneDNN could not run an integer gemm");
+    return;
+  }
   while (rows > 0) {
     const auto& [block, primitive] = *primitives_.lower_bound(rows);
     primitive->run(worker, {staged, packed, tile}, scratchpad);

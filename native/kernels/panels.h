@@ -14,6 +14,9 @@
 
 namespace kernelserve {
 
+// What oneDNN calls its BLAS-style products when a primitive runs them.
+constexpr const char* kGemmName = "gemm:jit";
+
 // A right-hand matrix, or several that follow each other, and which columns go into which panel.
 struct PanelSource {
   DType dtype;
@@ -45,7 +48,9 @@ class Panels {
   Index count() const { return count_; }
   Index width() const { return width_; }
   bool is_integer() const { return rows_dtype_ == DType::uint8 || rows_dtype_ == DType::int8; }
-  const char* name() const { return primitives_.begin()->second->name().c_str(); }
+  const char* name() const {
+    return primitives_.empty() ? kGemmName : primitives_.begin()->second->name().c_str();
+  }
   Index held_bytes() const { return primitives_.size() * Primitive::kHeldBytes; }
 
   // The left-hand side must first be staged, unless it is dense and already of this dtype.
@@ -78,9 +83,9 @@ class Panels {
                   Index out_stride) const;
 
  private:
-  enum class Method { plain_matmul, packed_matmul, inner_product };
+  enum class Method { plain_matmul, packed_matmul, inner_product, integer_gemm };
 
-  void choose_layout();
+  void try_blocked_layout(Method method);
   dnnl::primitive_desc describe(Method method, Index rows, const dnnl::memory::desc& weights) const;
   dnnl::memory::desc panel_layout(Method method, bool any) const;
   std::vector<Index> key(Index rows) const;

@@ -14,6 +14,24 @@ constexpr Index kSmallMatrix = 32 * 1024;
 // So few rows do not repay packing a y of any size.
 constexpr Index kFewRows = 2;
 
+// So few multiplications take less time than a call to oneDNN does, which is about kCallCost.
+constexpr Index kTinyProduct = 256;
+constexpr Index kCallCost = 20'000;
+
+void multiply_tiny(const float* x, Strides x_strides, const float* y, Strides y_strides,
+                   Index depth, const Tile& tile, Rows<float> out) {
+  for (Index row = 0; row < tile.rows; ++row) {
+    for (Index column = 0; column < tile.columns; ++column) {
+      float sum = 0;
+      for (Index k = 0; k < depth; ++k) {
+        sum += x[row * x_strides.row + k * x_strides.column] *
+               y[k * y_strides.row + column * y_strides.column];
+      }
+      out.data[row * out.stride + column] = sum;
+    }
+  }
+}
+
 // oneDNN's sgemm reads float32 operands where they lie, and generates no code for a new shape.
 const char* multiply_unpacked(const Tiling& tiling, Arguments& arguments) {
   constexpr Index kWidth = 256;
@@ -23,6 +41,8 @@ const char* multiply_unpacked(const Tiling& tiling, Arguments& arguments) {
   const Index strips = ceil_div(shape.columns, kWidth), width = std::min(kWidth, shape.columns);
   const Scratch tiles(tiling.most_rows() * width * sizeof(float));
   const bool is_final = !tiling.has_epilogue(arguments) && out.dtype == DType::float32;
+  const bool is_tiny =
+      tiling.batches() > 16 && shape.rows * shape.depth * shape.columns <= kTinyProduct;
 
   const auto multiply = [&](const Tile& tile, int worker) {
     const float* x = arguments[kX].as<float>() + tile.row * x_strides.row +
@@ -32,15 +52,21 @@ const char* multiply_unpacked(const Tiling& tiling, Arguments& arguments) {
     const Rows<float> sums =
         is_final ? Rows<float>{static_cast<float*>(out.data) + tiling.offset(tile), shape.columns}
                  : Rows<float>{tiles.of<float>(worker), tile.columns};
-    dnnl::error::wrap_c_api(
-        dnnl_sgemm(shape.x.transposed ? 'T' : 'N', shape.y.transposed ? 'T' : 'N', tile.rows,
-                   tile.columns, shape.depth, 1, x, shape.x.transposed ? shape.rows : shape.depth,
-                   y, shape.y.transposed ? shape.depth : shape.columns, 0, sums.data, sums.stride),
-        "oneDNN could not run sgemm");
+    if (is_tiny) {
+      multiply_tiny(x, x_strides, y, y_strides, shape.depth, tile, sums);
+    } else {
+      dnnl::error::wrap_c_api(
+          dnnl_sgemm(shape.x.transposed ? 'T' : 'N', shape.y.transposed ? 'T' : 'N', tile.rows,
+                     tile.columns, shape.depth, 1, x, shape.x.transposed ? shape.rows : shape.depth,
+                     y, shape.y.transposed ? shape.depth : shape.columns, 0, sums.data,
+                     sums.stride),
+          "oneDNN could not run sgemm");
+    }
     if (!is_final) tiling.finish(arguments, tile, sums, out);
   };
   const Index per_batch = tiling.row_blocks() * strips;
-  parallel_for(tiling.batches() * per_batch, 2 * (tiling.most_rows() + 4) * shape.depth * width,
+  parallel_for(tiling.batches() * per_batch,
+               2 * (tiling.most_rows() + 4) * shape.depth * width + kCallCost,
                [&](Index begin, Index end, int worker) {
                  for (Index task = begin; task < end; ++task) {
                    multiply(tiling.tile(task / per_batch, task % per_batch / strips,
@@ -48,7 +74,7 @@ const char* multiply_unpacked(const Tiling& tiling, Arguments& arguments) {
                             worker);
                  }
                });
-  return "gemm:jit";
+  return is_tiny ? "kernelserve:tiny_products" : kGemmName;
 }
 
 class Product final : public Kernel {
@@ -92,16 +118,17 @@ class Product final : public Kernel {
   Index task_count() const { return tiling_.batches() * tiling_.row_blocks() * panels_->count(); }
 
   void stage_x(Source x, char* to, std::int32_t* sums) const {
-    constexpr Index kRows = 16;
     const ProductShape& shape = tiling_.shape();
+    const Index block = round_up(ceil_div(4096, shape.depth), 16);
     const Strides strides = tiling_.x_strides();
-    const Index blocks = ceil_div(shape.rows, kRows);
-    parallel_for(element_count(shape.x.batch) * blocks, 2 * kRows * shape.depth * kCostPerElement,
+    const Index blocks = ceil_div(shape.rows, block);
+    parallel_for(element_count(shape.x.batch) * blocks,
+                 2 * std::min(block, shape.rows) * shape.depth * kCostPerElement,
                  [&](Index begin, Index end, int) {
                    for (Index task = begin; task < end; ++task) {
-                     const Index first = task / blocks * shape.rows, row = task % blocks * kRows;
+                     const Index first = task / blocks * shape.rows, row = task % blocks * block;
                      panels_->stage(x + (first * shape.depth + row * strides.row), strides,
-                                    std::min(kRows, shape.rows - row),
+                                    std::min(block, shape.rows - row),
                                     to + (first + row) * panels_->row_bytes(),
                                     sums ? sums + first + row : nullptr);
                    }
@@ -159,7 +186,8 @@ class Product final : public Kernel {
       }
       tiling_.finish(arguments, tile, {values, panels.width()}, out);
     };
-    parallel_for(task_count(), 2 * (tiling_.most_rows() + 4) * shape.depth * panels.width(),
+    parallel_for(task_count(),
+                 2 * (tiling_.most_rows() + 4) * shape.depth * panels.width() + kCallCost,
                  [&](Index begin, Index end, int worker) {
                    for (Index task = begin; task < end; ++task) multiply(task, worker);
                  });

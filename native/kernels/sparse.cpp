@@ -96,7 +96,8 @@ class RowGroups {
 };
 
 // Where each of `wanted` first stands among `present`.
-std::vector<Index> find_rows(const Buffer& wanted, const Buffer& present) {
+std::vector<Index> find_rows(const Buffer& wanted, const Buffer& present, const std::string& x,
+                             const std::string& y) {
   std::unordered_map<Index, Index> places(present.count<Index>());
   for (Index at = 0; at < present.count<Index>(); ++at) places.emplace(present.as<Index>()[at], at);
   std::vector<Index> found;
@@ -104,9 +105,9 @@ std::vector<Index> find_rows(const Buffer& wanted, const Buffer& present) {
     const Index row = wanted.as<Index>()[at];
     const auto place = places.find(row);
     if (place == places.end()) {
-      throw InvalidValue("row " + std::to_string(row) + " (element " + std::to_string(at) +
-                         " of the update's rows) is not among the " +
-                         std::to_string(present.count<Index>()) + " sparse rows being updated");
+      throw InvalidValue(x + " has row " + std::to_string(row) + " (element " + std::to_string(at) +
+                         "), which is not among the " + std::to_string(present.count<Index>()) +
+                         " sparse rows of " + y);
     }
     found.push_back(place->second);
   }
@@ -155,7 +156,11 @@ struct Axpy {
     const Buffer& rows = arguments[kXRows];
     RowGroups groups(width);
     if (arguments.has(kYRows)) {
-      groups.add(find_rows(rows, arguments[kYRows]).data(), rows.count<Index>(), x.source(x_dtype));
+      const bool descends = sign < 0;  // as sgd does
+      groups.add(
+          find_rows(rows, arguments[kYRows], descends ? "grad" : "x", descends ? "param" : "y")
+              .data(),
+          rows.count<Index>(), x.source(x_dtype));
       groups.sort(arguments[kYRows].count<Index>());
     } else {
       groups.add(rows.as<Index>(), rows.count<Index>(), x.source(x_dtype));

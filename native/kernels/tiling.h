@@ -83,14 +83,16 @@ class Tiling {
       return;
     }
     if (bias) add({}, sums);
-    for (Index row = 0; row < tile.rows; ++row) {
+    // A tile as wide as the output is one long row.
+    const bool is_dense = stride == sums.stride && stride == tile.columns;
+    const Index run = is_dense ? tile.rows * stride : tile.columns;
+    for (Index row = 0; row < (is_dense ? 1 : tile.rows); ++row) {
       const Source values = floats(sums.data + row * sums.stride);
       const Index row_at = at + row * stride;
       if (has_residual) {
-        vector.axpy(1, arguments[kResidual].source(residual_) + row_at, values, out + row_at,
-                    tile.columns);
+        vector.axpy(1, arguments[kResidual].source(residual_) + row_at, values, out + row_at, run);
       } else {
-        vector.convert(values, out + row_at, tile.columns);
+        vector.convert(values, out + row_at, run);
       }
     }
   }

@@ -22,6 +22,7 @@ extern const Loops KERNELSERVE_LOOPS = {KERNELSERVE_NAME(KERNELSERVE_LOOPS),
                                         sum_rows,
                                         softmax,
                                         lstm_cell,
+                                        layer_norm,
                                         layer_norm_grad};
 
 }  // namespace kernelserve

@@ -81,6 +81,10 @@ struct LstmCell {
   float* planes;                          // [4, rows, units]; the first comes back as hidden
 };
 
+struct Moments {
+  float mean, variance;
+};
+
 // One row of LayerNorm's backward pass. grad_scale and grad_bias are added to.
 struct NormGradient {
   const float *x, *grad_out, *scale;
@@ -107,6 +111,9 @@ struct Loops {
   void (*sum_rows)(const float* x, Index rows, Index columns, float* out);
   void (*softmax)(const float* x, float* out, Index rows, Index columns, bool logarithm);
   void (*lstm_cell)(const LstmCell& cell, LstmActivations activations);
+  // scale and bias may be null, and out may be x.
+  Moments (*layer_norm)(const float* x, const float* scale, const float* bias, float* out,
+                        Index columns, float epsilon);
   void (*layer_norm_grad)(const NormGradient& row, Index columns, float epsilon);
 };
 

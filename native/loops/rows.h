@@ -1,4 +1,4 @@
-// Loops that reduce along rows: sums, softmax and LayerNorm's gradient. Part of loops.cpp.
+// Loops that reduce along rows: sums, softmax and LayerNorm. Part of loops.cpp.
 #pragma once
 
 #include "loops/elementwise.h"
@@ -19,6 +19,20 @@ KERNELSERVE_INLINE Vector load(const float* x) {
   Vector vector;
   __builtin_memcpy(&vector, x, sizeof vector);
   return vector;
+}
+
+// For rows of a few vectors, too short to repay the set-up of a compiler's vector loop.
+// Calls body(get, put) across a row, where get(row) reads some of it and put(row, values) writes.
+template <class Body>
+KERNELSERVE_INLINE void across(Index columns, const Body& body) {
+  Index i = 0;
+  for (; i + kLanes <= columns; i += kLanes) {
+    body([=](const float* row) { return load(row + i); },
+         [=](float* row, Vector values) { __builtin_memcpy(row + i, &values, sizeof values); });
+  }
+  for (; i < columns; ++i) {
+    body([=](const float* row) { return row[i]; }, [=](float* row, float x) { row[i] = x; });
+  }
 }
 
 // Folds a row with `merge`, which takes vectors and floats alike. Two chains hide its latency.
@@ -108,20 +122,36 @@ void sum_rows(const float* x, Index rows, Index columns, float* out) {
   }
 }
 
+KERNELSERVE_INLINE Moments moments(const float* x, Index columns) {
+  const float mean = sum(x, columns) / columns;
+  return {mean, sum_of(columns, [=](Index i) { return (x[i] - mean) * (x[i] - mean); }) / columns};
+}
+
+[[gnu::flatten]] Moments layer_norm(const float* x, const float* scale, const float* bias,
+                                    float* out, Index columns, float epsilon) {
+  const Moments row = moments(x, columns);
+  const float mean = row.mean, inverse = 1 / __builtin_sqrtf(row.variance + epsilon);
+  across(columns, [=](auto get, auto put) {
+    auto values = (get(x) - mean) * inverse;
+    if (scale) values *= get(scale);
+    if (bias) values += get(bias);
+    put(out, values);
+  });
+  return row;
+}
+
 [[gnu::flatten]] void layer_norm_grad(const NormGradient& row, Index columns, float epsilon) {
   const float *x = row.x, *grad = row.grad_out, *scale = row.scale;
   float *grad_x = row.grad_x, *grad_scale = row.grad_scale, *grad_bias = row.grad_bias;
-  const auto mean_of = [=](auto term) { return sum_of(columns, term) / columns; };
-
-  const float mean = sum(x, columns) / columns;
-  const float variance = mean_of([=](Index i) { return (x[i] - mean) * (x[i] - mean); });
-  const float inverse = 1 / __builtin_sqrtf(variance + epsilon);
+  const Moments forward = moments(x, columns);
+  const float mean = forward.mean, inverse = 1 / __builtin_sqrtf(forward.variance + epsilon);
   const auto normal = [=](Index i) { return (x[i] - mean) * inverse; };
 
   // grad_x holds the scaled gradient meanwhile, so that its mean cancels it exactly when it should.
   each(columns, [=](Index i) { grad_x[i] = grad[i] * scale[i]; });
   const float along_ones = sum(grad_x, columns) / columns;
-  const float along_normal = mean_of([=](Index i) { return grad_x[i] * normal(i); });
+  const float along_normal =
+      sum_of(columns, [=](Index i) { return grad_x[i] * normal(i); }) / columns;
   each(columns, [=](Index i) {
     grad_x[i] = (grad_x[i] - along_ones - normal(i) * along_normal) * inverse;
     grad_scale[i] += grad[i] * normal(i);

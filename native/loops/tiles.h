@@ -6,20 +6,6 @@
 namespace kernelserve {
 namespace {
 
-// A tile's rows are a few vectors long, too short to repay the set-up of a compiler's vector loop.
-// Calls body(get, put) across a row, where get(row) reads some of it and put(row, values) writes.
-template <class Body>
-KERNELSERVE_INLINE void across(Index columns, const Body& body) {
-  Index i = 0;
-  for (; i + kLanes <= columns; i += kLanes) {
-    body([=](const float* row) { return load(row + i); },
-         [=](float* row, Vector values) { __builtin_memcpy(row + i, &values, sizeof values); });
-  }
-  for (; i < columns; ++i) {
-    body([=](const float* row) { return row[i]; }, [=](float* row, float x) { row[i] = x; });
-  }
-}
-
 [[gnu::flatten]] void finish_tile(Rows<const float> tile, const float* bias,
                                   Rows<const float> residual, Rows<float> out, Index rows,
                                   Index columns) {
