@@ -3,7 +3,7 @@
 import asyncio
 import random
 from collections.abc import Iterator
-from itertools import islice
+from itertools import cycle, islice
 from statistics import median
 
 import numpy as np
@@ -24,6 +24,9 @@ MIB = 1 << 20
 # Resident weights come in few shapes, as a model's do, so the store is level early on.
 PRODUCT_WEIGHTS = [(17, 33), (64, 64), (96, 200), (256, 31), (300, 128)]
 LSTM_WIDTHS = [(5, 7), (16, 16), (24, 33)]
+KINDS = [*reference.OPERATORS, "resident matmul", "matmul"]
+
+Shapes = dict[str, list[int]]
 
 
 async def run(quick: bool) -> list[Finding]:
@@ -83,43 +86,46 @@ def _level(readings: list[int]) -> Finding:
 
 
 def _distinct_cases() -> Iterator[Case]:
+    """The kinds take turns. A mix that drifted towards costlier plans would look like a leak."""
     rng, seen = random.Random(0), set()
-    while True:
-        op, inputs, weights = _random_shapes(rng)
-        if (shapes := f"{op} {inputs} {weights}") not in seen:
-            seen.add(shapes)
-            # An LSTM in bfloat16 may round its state, so one rounding does not bound its error.
-            dtype = "bfloat16" if op != "lstm" and rng.random() < 0.25 else "float32"
-            attrs = {"alpha": rng.randint(-16, 16) / 8} if op == "axpy" else {}
-            yield Case(f"{shapes} in {dtype}", op, inputs, weights, attrs, dtype)
+    for kind in cycle(KINDS):
+        drawn = _random_shapes(kind, rng)
+        while (shapes := f"{kind} {drawn}") in seen:
+            drawn = _random_shapes(kind, rng)
+        seen.add(shapes)
+        op = kind.removeprefix("resident ")
+        # An LSTM in bfloat16 may round its state, so one rounding does not bound its error.
+        dtype = "bfloat16" if op != "lstm" and rng.random() < 0.25 else "float32"
+        attrs = {"alpha": rng.randint(-16, 16) / 8} if op == "axpy" else {}
+        yield Case(f"{shapes} in {dtype}", op, *drawn, attrs, dtype)
 
 
-def _random_shapes(rng: random.Random) -> tuple[str, dict[str, list[int]], dict[str, list[int]]]:
-    """An operator, the shapes of its inputs and those of its resident weights."""
+def _random_shapes(kind: str, rng: random.Random) -> tuple[Shapes, Shapes]:
+    """The shapes of the inputs, and those of the resident weights."""
     size = rng.randint
-    match op := rng.choice([*reference.OPERATORS, "matmul", "matmul"]):
-        case "matmul" if rng.random() < 0.5:
+    match kind:
+        case "resident matmul":
             inner, columns = rng.choice(PRODUCT_WEIGHTS)
-            return op, {"x": [size(1, 12), size(1, 100), inner]}, {"y": [inner, columns]}
+            return {"x": [size(1, 12), size(1, 200), inner]}, {"y": [inner, columns]}
         case "matmul":
             inner = size(1, 96)
-            return op, {"x": [size(1, 96), inner], "y": [inner, size(1, 96)]}, {}
+            return {"x": [size(1, 96), inner], "y": [inner, size(1, 96)]}, {}
         case "lstm":
             features, width = rng.choice(LSTM_WIDTHS)
             gates = 4 * width
             weights = {"weight_x": [features, gates], "weight_h": [width, gates], "bias": [gates]}
             if rng.random() < 0.5:
                 weights["peepholes"] = [3 * width]
-            return op, {"x": [size(1, 24), size(1, 24), features]}, weights
+            return {"x": [size(1, 32), size(1, 48), features]}, weights
         case "layer_norm":
             width = size(8, 400)
-            return op, {"x": [size(1, 64), width], "scale": [width], "bias": [width]}, {}
+            return {"x": [size(1, 64), width], "scale": [width], "bias": [width]}, {}
         case "softmax":
-            return op, {"x": [size(1, 64), size(1, 400)]}, {}
+            return {"x": [size(1, 64), size(1, 400)]}, {}
         case "axpy":
             shape = [size(1, 64), size(1, 400)]
-            return op, {"x": shape, "y": shape}, {}
+            return {"x": shape, "y": shape}, {}
         case _:
-            full = [size(1, 14) for _ in range(size(2, 4))]
+            full = [size(1, 14) for _ in range(size(3, 4))]
             x, y = ([rng.choice([n, n, 1]) for n in full] for _ in range(2))
-            return op, {"x": x, "y": y}, {}
+            return {"x": x, "y": y}, {}

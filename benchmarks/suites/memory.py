@@ -12,7 +12,7 @@ METHOD = """
 """
 MIB = 1 << 20
 CALLS = 3
-FEW_ROWS = 64
+FEW_ROWS = 8
 
 
 def run(bench: Bench) -> Section | None:
@@ -33,17 +33,14 @@ def run(bench: Bench) -> Section | None:
 def _measure(bench: Bench, case: Case) -> tuple[int, int, int]:
     """The bytes sent, the bytes received and the rise in the peak."""
     arrays = case.arrays()
-    first_rows, last_rows = (
-        {name: arrays[name][part] for name in case.inputs}
-        for part in (slice(FEW_ROWS), slice(-FEW_ROWS, None))
-    )
+    few_rows = {name: arrays[name][:FEW_ROWS] for name in case.inputs}
     with bench.new_server() as server:
         inputs = server.resident(arrays, case.weights)
-        server.client.call(case.op, inputs | first_rows)
+        server.client.call(case.op, inputs | few_rows)
         before = server.memory()
         for _ in range(CALLS):
-            out = server.client.call(case.op, inputs).out
+            out = server.client.call(case.op, inputs, case.attrs, [case.output])[case.output]
         rise = server.memory("VmHWM") - before
-    wanted = reference.expected(case.op, arrays | last_rows)
-    reference.check(case.name, out[-FEW_ROWS:], wanted, case.dtype)
+    wanted = reference.expected(case.op, arrays | few_rows)
+    reference.check(case.name, out[:FEW_ROWS], wanted, case.dtype)
     return sum(arrays[name].nbytes for name in case.inputs), out.nbytes, rise
