@@ -10,6 +10,7 @@ from runtime.support import (
     out,
     peak_memory,
     post,
+    read,
     refused,
     run,
     sparse,
@@ -134,3 +135,14 @@ def test_rank_steps_and_lists_stop_just_past_their_limits(strict):
         reply = request(limit + 1)
         assert reply.status in (413, 422), reply.body
         assert str(limit) in reply.body["error"]["message"]
+
+
+def test_a_reply_too_large_for_json_is_refused_before_any_update(strict):
+    table = variable(strict, "untouched", np.zeros(3, np.float32))
+    steps = [
+        step("axpy", attrs={"in_place": True}, x=[1, 1, 1], y=table),
+        step("relu", "large", x=ROW),
+    ]
+    reply = run(strict, {}, steps, ["large"], headers={"Accept": "application/json"})
+    assert "as JSON" in refused(reply, 413, "too_large")["message"]
+    assert read(strict, table).tolist() == [0, 0, 0]

@@ -42,6 +42,8 @@ async def run_model(exchange: Exchange, name: str) -> Reply:
 
 async def _answer(exchange: Exchange, request: Call | Run | ModelRun) -> Reply:
     caller = exchange.caller()
+    if exchange.reply_as is not formats.MSGPACK:
+        caller.reply_bytes_per_element = formats.JSON_BYTES_PER_ELEMENT
     decoded = perf_counter_ns()
     result = await exchange.service.engine.execute(request, caller)
     executed = perf_counter_ns()

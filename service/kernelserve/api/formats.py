@@ -28,7 +28,7 @@ _UNTYPED = (b"", b"application/x-www-form-urlencoded")  # the second is a bare `
 # one request at a time, so that health checks answer and only one set of objects is being built.
 _MANY_ENTRIES = 1 << 15
 _FEW_BYTES = 256 << 10
-_JSON_BYTES_PER_ELEMENT = 24
+JSON_BYTES_PER_ELEMENT = 24
 _slow_lane = ThreadPoolExecutor(1, thread_name_prefix="codec")
 
 
@@ -127,7 +127,7 @@ async def dump_json(document: object, values: Iterable[Tensor | Sparse], limit: 
     elements = sum(math.prod(each.shape) for each in tensors if isinstance(each, Tensor))
     if elements <= _MANY_ENTRIES:
         return _wire.dump_json(document)
-    if elements * _JSON_BYTES_PER_ELEMENT > limit:
+    if elements * JSON_BYTES_PER_ELEMENT > limit:
         raise ServiceError(
             "too_large",
             f"{elements} elements as JSON may take more than {limit} bytes (max_request_bytes); "

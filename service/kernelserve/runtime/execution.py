@@ -30,6 +30,8 @@ class Execution(Job[Result]):
         self, shared: Shared, plan: Plan, binding: Binding, cache: str, caller: Caller
     ) -> None:
         super().__init__(caller, plan.admit(binding, shared.cache.limits))
+        if caller.reply_bytes_per_element:
+            plan.admit_as_text(binding, shared.cache.limits, caller.reply_bytes_per_element)
         self._shared = shared
         self._plan = plan
         self._binding = binding

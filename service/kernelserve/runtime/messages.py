@@ -87,6 +87,7 @@ class Caller:
     gone: Callable[[], bool] | None = None  # called from any thread
     idempotency_key: str | None = None
     fingerprint: str = ""  # of the request, to notice a key that is used for two
+    reply_bytes_per_element: int = 0  # memory that the reply takes, if it is written as text
 
 
 class Stamp(TypedDict):

@@ -41,6 +41,21 @@ class Plan:
         limits.check(cost.memory + extra * cost.row_memory, work)
         return work
 
+    def admit_as_text(self, binding: Binding, limits: Limits, bytes_per_element: int) -> None:
+        """Checked ahead, since a refusal after the run would leave its updates standing."""
+        elements = sum(
+            output.values.size
+            if isinstance(output, SparseVar)
+            else math.prod(shape_in(binding, output))
+            for output in self.outputs.values()
+        )
+        if elements * bytes_per_element > limits.memory:
+            raise ServiceError(
+                "too_large",
+                f"{elements:,} elements as JSON may take more than {limits.memory:,} bytes "
+                "(max_request_bytes); ask for a binary reply",
+            )
+
     def prepare(self, binding: Binding) -> None:
         self.native.prepare(binding.buffers + self.constants)
 
