@@ -103,7 +103,7 @@ def test_unary_operator_is_accurate_over_its_range(everywhere, op):
 @pytest.mark.parametrize(
     ("op", "function", "x"),
     [
-        ("exp", np.exp, np.linspace(-86.9, 88.7, 5001)),
+        ("exp", np.exp, np.linspace(-86.9, 88.7, 5001)),  # lower, it flushes to zero
         ("sigmoid", lambda x: 1 / (1 + np.exp(-x)), np.linspace(-80, 0, 5001)),
         ("tanh", np.tanh, np.geomspace(1e-30, 1, 5001)),
         ("log", np.log, np.linspace(0.99, 1.01, 5001)),

@@ -114,3 +114,11 @@ def test_any_product_of_several_tiles_matches_numpy(ops, data):
     x = Normal((k, m) if attrs["transpose_x"] else (m, k), dtype)
     y = Normal((n, k) if attrs["transpose_y"] else (k, n), dtype, spread=k**-0.5)
     ops.check("matmul", {"x": x, "y": y}, attrs, resident=data.draw(some_of(["y"])), calls=1)
+
+
+@pytest.mark.parametrize("dtype", [*DTYPES, "int8"])
+def test_many_tiny_and_very_tall_matrices_are_right_when_transposed(everywhere, dtype):
+    for batch, m in (700, 4), (1, 3001):
+        inputs = {"x": Normal((batch, 3, m), dtype), "y": Normal((batch, 5, 3), dtype)}
+        inputs["residual"] = Normal((batch, m, 5), dtype)
+        everywhere.check("matmul", inputs, {"transpose_x": True, "transpose_y": True}, calls=1)
