@@ -6,7 +6,11 @@
 #   DEBIAN_MIRROR   where debootstrap gets the base system, if not from its default
 set -euo pipefail
 cd "$(dirname "$0")/.."
-export BUILDAH_ISOLATION=chroot BUILDAH_FORMAT=docker STORAGE_DRIVER=vfs
+
+# vfs and chroot ask nothing of the kernel, so this also works inside a container.
+buildah() {
+    command buildah --storage-driver=vfs "$@"
+}
 
 scratch=$(mktemp -d)
 trap 'rm -rf --one-file-system "$scratch"' EXIT
@@ -17,7 +21,7 @@ image_of() {
     container=$(buildah from scratch)
     buildah copy --quiet "$container" "$1" /
     buildah config --env PATH=/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin "$container"
-    buildah commit --quiet --rm "$container" "$2"
+    buildah commit --quiet --format docker --rm "$container" "$2"
 }
 
 have_image() {
@@ -34,9 +38,10 @@ if ! have_image localhost/kernelserve-micromamba; then
     image_of "$scratch/micromamba" localhost/kernelserve-micromamba
 fi
 
-# build TARGET NAME
+# build TARGET NAME. Only Docker's format keeps the health check.
 build() {
-    buildah build --file docker/Dockerfile --target "$1" --tag "$2" --pull-never --no-cache \
+    buildah build --file docker/Dockerfile --target "$1" --tag "$2" \
+        --isolation chroot --format docker --pull-never --no-cache \
         --build-arg BASE_IMAGE=localhost/kernelserve-base \
         --build-arg MICROMAMBA_IMAGE=localhost/kernelserve-micromamba \
         ${SSL_CERT_FILE:+--secret "id=ca-bundle,src=$SSL_CERT_FILE"} .
