@@ -49,3 +49,8 @@ build() {
 
 build server localhost/kernelserve
 build sdk localhost/kernelserve-sdk
+
+# buildah leaves a container behind for a stage that has no steps.
+for container in $(buildah containers --quiet --filter ancestor=localhost/kernelserve-micromamba); do
+    buildah rm "$container" >/dev/null
+done

@@ -3,13 +3,14 @@
 import contextlib
 import os
 import re
+import signal
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
-from deploy.container import ask_to_stop, unpacked
+from deploy.container import stop, unpacked
 from deploy.tools import DEPLOY, KEY, background, free_port, get
 from harness import wait_until
 from kernelserve_client import Client
@@ -30,8 +31,13 @@ def container(image, mounts=None, **settings):
     settings |= {"host": "127.0.0.1", "port": port}
     env = {f"KERNELSERVE_{name.upper()}": value for name, value in settings.items()}
     with background(*image.entry_point(env=env, mounts=mounts), port=port) as server:
-        server.wait_for_log("ready to serve")
-        yield server
+        try:
+            server.wait_for_log("ready to serve")
+            yield server
+        finally:
+            if server.process.poll() is None:  # killing bubblewrap would leave the container
+                stop(server, signal.SIGKILL)
+                server.process.wait()
 
 
 @pytest.fixture(scope="module")
@@ -80,7 +86,7 @@ def test_it_will_not_listen_on_every_address_without_a_key(image):
 def test_the_health_check_follows_the_server(image):
     with container(image, api_key=KEY, drain_delay=60) as server:
         check_health(image, server.port)
-        ask_to_stop(server)
+        stop(server)
         wait_until(lambda: not get(server, "/readyz"), "readiness to fail")
         assert "503" in check_health(image, server.port, status=1)
 
@@ -116,7 +122,7 @@ def test_a_stop_finishes_accepted_work_and_keeps_the_variables(image, tmp_path):
         with ThreadPoolExecutor(1) as pool:
             long_call = pool.submit(ks.matmul, square, square)
             wait_until(lambda: b"requests_in_flight 2" in get(server, "/metrics"), "the call")
-            ask_to_stop(server)
+            stop(server)
             assert not long_call.done()
             assert (long_call.result().out == len(ones)).all()
         assert server.process.wait(60) == 0

@@ -24,7 +24,7 @@ class Image:
     def command(self, *arguments, env=None, mounts=None, network=True):
         """The command line that runs `arguments` as process 1 of a container."""
         line = [locate("bwrap"), "--ro-bind", self.root, "/", "--proc", "/proc", "--dev", "/dev"]
-        line += ["--unshare-pid", "--unshare-cgroup", "--as-pid-1", "--die-with-parent"]
+        line += ["--unshare-pid", "--unshare-cgroup", "--as-pid-1"]
         line += ["--chdir", "/", "--clearenv"]
         if not network:
             line.append("--unshare-net")
@@ -35,7 +35,7 @@ class Image:
         for name, value in variables.items():
             line += ["--setenv", name, value]
         line += ["setpriv", "--reuid", self.user, "--regid", self.group, "--clear-groups"]
-        line += ["--no-new-privs", "--inh-caps=-all", "--bounding-set=-all", "--pdeathsig=keep"]
+        line += ["--no-new-privs", "--inh-caps=-all", "--bounding-set=-all"]
         return [*map(str, line), *map(str, arguments)]
 
     def run(self, *arguments, status=0, **options):
@@ -55,7 +55,7 @@ def unpacked(name):
         buildah("rm", container)
 
 
-def ask_to_stop(container):
+def stop(container, how=signal.SIGTERM):
     """Signal a running container's process 1, as `docker stop` does."""
     outer = container.process.pid
-    os.kill(int(Path(f"/proc/{outer}/task/{outer}/children").read_text()), signal.SIGTERM)
+    os.kill(int(Path(f"/proc/{outer}/task/{outer}/children").read_text()), how)
