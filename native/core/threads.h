@@ -45,12 +45,12 @@ void parallel_for(Index count, Index cost_each, const Body& body) {
     return;
   }
   const Index ranges_each = ceil_div(count, ceil_div(kRangeCost, cost_each) * thread_count());
-  const Index grain = ceil_div(count, std::min<Index>(ranges_each, 64) * thread_count());
+  const Index ranges = std::min(count, std::min<Index>(ranges_each, 64) * thread_count());
   const auto range = [&](Index index, int worker) {
-    body(index * grain, std::min(count, (index + 1) * grain), worker);
+    body(ceil_div(index * count, ranges), ceil_div((index + 1) * count, ranges), worker);
   };
   run_tasks(
-      ceil_div(count, grain),
+      ranges,
       [](const void* closure, Index index, int worker) {
         (*static_cast<decltype(range)*>(closure))(index, worker);
       },

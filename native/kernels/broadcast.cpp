@@ -7,6 +7,8 @@ namespace {
 
 // Rows this long amortise a block's overhead by themselves, and then need no shuffles.
 constexpr Index kLongRow = 512;
+// A run this long fills enough vectors to be looped over where it lies.
+constexpr Index kLongRun = 32;
 
 // The source offset of every element of a block, in order.
 std::vector<std::int32_t> source_offsets(const Shape& block, const Index* strides) {
@@ -91,8 +93,8 @@ Broadcast::Broadcast(const std::vector<Shape>& operands, const Shape& shape) {
       operand.slice_span += (merged[axis] - 1) * each[axis];
     }
     const Index span = (slices_per_block_ - 1) * operand.slice_stride + operand.slice_span;
-    if (span == 1) {
-      operand.kind = Case::single;
+    if (span == 1 || (span == slice_ && span == operand.slice_span && span >= kLongRun)) {
+      operand.kind = Case::repeated;
     } else if (span == block_size()) {
       operand.kind = Case::same;
     } else {

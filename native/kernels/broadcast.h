@@ -1,8 +1,8 @@
 // Cuts a broadcast into blocks that fit the L1 cache, and reads each operand's part of a block.
 //
 // A block spans trailing dimensions, so an operand's part of it is always one contiguous range.
-// That leaves three cases, whatever the pattern: the range is the block, it is one value, or it is
-// spread over the block by a table of shuffles.
+// That leaves three cases, whatever the pattern: the range is the block, it repeats to fill the
+// block (as one value does), or it is spread over the block by a table of shuffles.
 #pragma once
 
 #include "kernels/kernels.h"
@@ -14,7 +14,7 @@ class Broadcast {
   static constexpr Index kBlock = 2048;
   static constexpr Index kRoom = kBlock + 16;  // shuffles read and write whole vectors
 
-  enum class Case { same, single, spread };
+  enum class Case { same, repeated, spread };
 
   // `outer` numbers the index over the dimensions before the one that is cut into slices.
   struct Position {
@@ -29,6 +29,7 @@ class Broadcast {
   Position locate(Index block) const;
 
   Case case_of(int operand) const { return operands_[operand].kind; }
+  Index period_of(int operand) const { return operands_[operand].slice_span; }  // if `repeated`
   Index offset_of(int operand, const Position& position) const;
   // Writes the block's worth of a `spread` operand that starts at `source`.
   void spread(int operand, const Position& position, Source source, float* room, float* out) const;
@@ -54,10 +55,11 @@ Shape broadcast_strides(const Shape& operand);
 // The offset of the element that comes `index`th when `shape` is walked in row-major order.
 inline Index strided_offset(Index index, const Shape& shape, const Shape& strides) {
   Index offset = 0;
-  for (auto axis = shape.size(); axis-- > 0 && index > 0; index /= shape[axis]) {
+  for (auto axis = shape.size(); axis > 1; index /= shape[axis]) {
+    --axis;
     offset += index % shape[axis] * strides[axis];
   }
-  return offset;
+  return shape.empty() ? 0 : offset + index * strides[0];
 }
 
 // Drops dimensions of size 1 and joins neighbours that all the strides walk as one. At least one

@@ -47,8 +47,9 @@ struct Layer {
         chunk_rows(std::max(kChunkRows, shape.sequences)) {
     from_input.support_up_to(kChunkRows, 1);
     from_hidden.support_up_to(std::clamp<Index>(shape.sequences, 1, kStepRows), 16);
-    name = from_input.name();
-    if (name != from_hidden.name()) name = name + "+" + from_hidden.name();
+    name = from_input.name(kChunkRows);
+    const std::string recurrent = from_hidden.name(shape.sequences);
+    if (name != recurrent) name += "+" + recurrent;
     name += "+kernelserve:lstm";
   }
 
@@ -230,7 +231,7 @@ class Pass {
     float* h = h_ + rank * units_;
     const Target bytes{DType::uint8, next_h_};  // free until the next step
     const auto apply = [&](Function function, const float& operand) {
-      vector.binary(function, {h, false}, {&operand, true}, h, units_);
+      vector.binary(function, {h, units_}, {&operand, 1}, h, units_);
     };
     apply(Function::divide, x_scale_);
     vector.unary(Function::round, h, h, units_);

@@ -35,7 +35,7 @@ class Map final : public Kernel {
 
   const char* run(Arguments& arguments) const override {
     const Target out = arguments.allocate(0, out_, count_);
-    const Scratch scratch(rooms_ * kRoom * sizeof(float));
+    const Scratch scratch((rooms_ + 1) * kRoom * sizeof(float));
     parallel_for(broadcast_.block_count(), broadcast_.block_size() * cost_,
                  [&](Index begin, Index end, int worker) {
                    Workspace workspace{scratch.of<float>(worker), Shape(dtypes_.size(), -1)};
@@ -50,7 +50,7 @@ class Map final : public Kernel {
 
  private:
   struct Workspace {
-    float* rooms;       // one for each level of the stack, then one for each spread input
+    float* rooms;       // one for each level of the stack, one for each spread input, a spare
     Shape spread_from;  // the offset that each input was last spread from
 
     float* room(int index) const { return rooms + index * kRoom; }
@@ -62,16 +62,16 @@ class Map final : public Kernel {
     const Source source = arguments[input].source(dtypes_[input]) + offset;
     switch (broadcast_.case_of(input)) {
       case Broadcast::Case::same:
-        return {as_floats(source, position.count, room), false};
-      case Broadcast::Case::single:
-        return {as_floats(source, 1, room), true};
+        return {as_floats(source, position.count, room), position.count};
+      case Broadcast::Case::repeated:
+        return {as_floats(source, broadcast_.period_of(input), room), broadcast_.period_of(input)};
       default:
         float* spread = workspace.room(spread_room_[input]);
         if (workspace.spread_from[input] != offset) {
           broadcast_.spread(input, position, source, room, spread);
           workspace.spread_from[input] = offset;
         }
-        return {spread, false};
+        return {spread, position.count};
     }
   }
 
@@ -92,21 +92,35 @@ class Map final : public Kernel {
       const Floats b = stack[top];
       if (is_binary(function)) --top;
       const Floats a = stack[top];
-      const bool repeated = a.repeated && b.repeated;
-      const Index count = repeated ? 1 : position.count;
+      const Index count = std::max(a.period, b.period);
       float* result = &term == &formula_.back() ? last_room : workspace.room(top);
       if (is_binary(function)) {
-        vector.binary(function, a, b, result, count);
+        vector.binary(function, out_of_the_way(a, result, count, workspace), b, result, count);
       } else {
         vector.unary(function, a.data, result, count);
       }
-      stack[top] = {result, repeated};
+      stack[top] = {result, count};
     }
-    if (stack[0].repeated) {
-      std::fill_n(last_room, position.count, float{*stack[0].data});
-      stack[0].data = last_room;
+    repeat(stack[0], target, position.count, workspace.room(rooms_));
+  }
+
+  // A run that repeats must not be overwritten by the result while it is still being read.
+  Floats out_of_the_way(Floats a, const float* result, Index count,
+                        const Workspace& workspace) const {
+    if (a.data != result || a.period == 1 || a.period == count) return a;
+    std::copy_n(a.data, a.period, workspace.room(rooms_));
+    return {workspace.room(rooms_), a.period};
+  }
+
+  static void repeat(Floats values, Target target, Index count, float* room) {
+    if (values.period == 1 && count > 1) {
+      float* filled = floats_for(target, room);
+      std::fill_n(filled, count, float{*values.data});
+      values = {filled, count};
     }
-    store_floats(stack[0].data, target, position.count);
+    for (Index at = 0; at < count; at += values.period) {
+      store_floats(values.data, target + at, values.period);
+    }
   }
 
   Formula formula_;

@@ -50,6 +50,7 @@ Panels::Panels(DType rows_dtype, PanelSource source, Index depth, Index columns,
     method_ = is_integer() ? Method::integer_gemm : Method::plain_matmul;
     layout_ = panel_layout(method_, false);
   }
+  if (computed_ == DType::float32 && columns >= kVector) find_strips();
 
   sums_offset_ = round_up(layout_.get_size(), kCacheLine);
   panel_bytes_ = sums_offset_ + (is_integer() ? round_up(width_ * 4, kCacheLine) : 0);
@@ -70,6 +71,23 @@ void Panels::try_blocked_layout(Method method) {
                                                    cpu_engine(), layout_, own_scratchpad()),
                      {DNNL_ARG_FROM, DNNL_ARG_TO});
   });
+}
+
+// A plain panel is one strip, and inner_product's layout is several.
+void Panels::find_strips() {
+  const dnnl::memory::dims blocks = layout_.get_inner_blks(), strides = layout_.get_strides();
+  if (method_ == Method::plain_matmul) {
+    strip_ = width_;
+  } else if (layout_.get_inner_idxs() == dnnl::memory::dims{1, 0} &&
+             strides[1] == blocks[0] * blocks[1]) {
+    strip_ = blocks[1];
+    strip_stride_ = strides[0];
+  }
+}
+
+const char* Panels::name(Index rows) const {
+  if (rows == 1 && strip_ > 0) return "kernelserve:row_product";
+  return primitives_.empty() ? kGemmName : primitives_.begin()->second->name().c_str();
 }
 
 // A dense [depth, width] panel, which inner_product sees transposed.
@@ -136,6 +154,14 @@ void Panels::multiply(const char* staged, Index rows, const char* packed, float*
                           reinterpret_cast<const std::int8_t*>(packed), width_, 0, 0,
                           reinterpret_cast<std::int32_t*>(tile), width_, &no_offset),
         "oneDNN could not run an integer gemm");
+    return;
+  }
+  if (rows == 1 && strip_ > 0) {
+    const auto* weights = reinterpret_cast<const float*>(packed);
+    for (Index at = 0; at < width_; at += strip_, weights += strip_stride_) {
+      loops().row_product(reinterpret_cast<const float*>(staged), {weights, strip_}, depth_,
+                          std::min(strip_, width_ - at), tile + at);
+    }
     return;
   }
   while (rows > 0) {

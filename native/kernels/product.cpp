@@ -102,7 +102,7 @@ class Product final : public Kernel {
     const auto pack = panels_ ? panels_->resident_pack(arguments[kY]) : nullptr;
     if (!pack && packs_only_residents_) return multiply_unpacked(tiling_, arguments);
     multiply_packed(arguments, pack.get());
-    return panels_->name();
+    return panels_->name(tiling_.shape().rows);
   }
 
   Index scratch_bytes() const override {

@@ -95,12 +95,16 @@ KERNELSERVE_INLINE void in_pieces(Index count, const Body& body) {
 [[gnu::flatten]] void binary(Function function, Floats a, Floats b, float* out, Index count) {
   const auto map = [=](auto f) {
     const float *left = a.data, *right = b.data;
-    if (a.repeated) {
+    if (a.period == 1) {
       each(count, [=, x = *left](Index i) { out[i] = f(x, right[i]); });
-    } else if (b.repeated) {
+    } else if (b.period == 1) {
       each(count, [=, y = *right](Index i) { out[i] = f(left[i], y); });
     } else {
-      each(count, [=](Index i) { out[i] = f(left[i], right[i]); });
+      const Index run = a.period < b.period ? a.period : b.period;
+      const Index left_step = a.period == count ? run : 0, right_step = b.period == count ? run : 0;
+      for (float* to = out; to < out + count; to += run, left += left_step, right += right_step) {
+        each(run, [=](Index i) { to[i] = f(left[i], right[i]); });
+      }
     }
   };
   switch (function) {

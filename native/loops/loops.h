@@ -38,10 +38,10 @@ enum class Function {
 
 KERNELSERVE_INLINE bool is_binary(Function function) { return function >= Function::add; }
 
-// An array of floats, or one float that stands for all of them.
+// Floats that start over after `period` of them.
 struct Floats {
   const float* data;
-  bool repeated;
+  Index period;
 };
 
 // How eight neighbouring elements of a broadcast come from its source. They always lie within two
@@ -97,11 +97,14 @@ struct Loops {
   // Integers are rounded to nearest even and saturate; NaN becomes 0. It passes through float32.
   void (*convert)(Source from, Target to, Index count);
   void (*unary)(Function function, const float* x, float* out, Index count);
-  // Both operands may be repeated only if count is 1.
+  // One period is `count`, and the other divides it. out may be the operand whose period is
+  // `count`.
   void (*binary)(Function function, Floats a, Floats b, float* out, Index count);
   void (*shuffle)(const float* source, const Shuffle* shuffles, Index count, float* out);
   // out = alpha * x + y, rounded once. out may be y.
   void (*axpy)(float alpha, Source x, Source y, Target out, Index count);
+  // out[columns] = x[depth] * y[depth, columns]
+  void (*row_product)(const float* x, Rows<const float> y, Index depth, Index columns, float* out);
   // out = tile + bias + residual, where either may be null. out may be the tile.
   void (*finish_tile)(Rows<const float> tile, const float* bias, Rows<const float> residual,
                       Rows<float> out, Index rows, Index columns);

@@ -6,6 +6,36 @@
 namespace kernelserve {
 namespace {
 
+// Even and odd rows have sums of their own, or each addition would wait for the one before.
+template <Index kVectors>
+void row_product_of(const float* x, const float* y, Index depth, Index stride, float* out) {
+  Vector even[kVectors] = {}, odd[kVectors] = {};
+  Index k = 0;
+  for (; k + 2 <= depth; k += 2, y += 2 * stride) {
+    for (Index v = 0; v < kVectors; ++v) even[v] += x[k] * load(y + v * kLanes);
+    for (Index v = 0; v < kVectors; ++v) odd[v] += x[k + 1] * load(y + stride + v * kLanes);
+  }
+  for (Index v = 0; v < kVectors; ++v) {
+    if (k < depth) even[v] += x[k] * load(y + v * kLanes);
+    even[v] += odd[v];
+  }
+  __builtin_memcpy(out, even, sizeof even);
+}
+
+void row_product(const float* x, Rows<const float> y, Index depth, Index columns, float* out) {
+  Index at = 0;
+  for (; at + 4 * kLanes <= columns; at += 4 * kLanes) {
+    row_product_of<4>(x, y.data + at, depth, y.stride, out + at);
+  }
+  const Index vectors = (columns - at) / kLanes;
+  if (vectors == 3) row_product_of<3>(x, y.data + at, depth, y.stride, out + at);
+  if (vectors == 2) row_product_of<2>(x, y.data + at, depth, y.stride, out + at);
+  if (vectors == 1) row_product_of<1>(x, y.data + at, depth, y.stride, out + at);
+  for (at += vectors * kLanes; at < columns; ++at) {
+    out[at] = sum_of(depth, [=](Index k) { return x[k] * y.data[k * y.stride + at]; });
+  }
+}
+
 [[gnu::flatten]] void finish_tile(Rows<const float> tile, const float* bias,
                                   Rows<const float> residual, Rows<float> out, Index rows,
                                   Index columns) {
