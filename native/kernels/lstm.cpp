@@ -84,6 +84,7 @@ class Pass {
     final_hidden_ = arguments_.allocate(kFinalHidden, shape_.hidden, batch_ * units_);
     final_cell_ = arguments_.allocate(kFinalCell, shape_.cell, batch_ * units_);
     if (!packed) zero_padding();
+    if (hidden_.data && hidden_.dtype == DType::float32 && !quantized_) hidden_rows_.resize(batch_);
     arrange_peepholes();
     start();
 
@@ -153,15 +154,19 @@ class Pass {
   Index multiply_inputs(Index step) {
     const Panels& panels = layer_.from_input;
     const Source x = arguments_[kX].source(shape_.x);
-    Index rows = 0;
-    for (; step < sequences_.longest(); ++step) {
+    for (x_rows_.clear(); step < sequences_.longest(); ++step) {
       const Index running = sequences_.running(step);
-      if (rows + running > layer_.chunk_rows) break;
-      for (Index rank = 0; rank < running; ++rank, ++rows) {
-        panels.stage(x + sequences_.row_of_step(rank, step) * shape_.inputs, {0, 1}, 1,
-                     staged_x_.data() + rows * panels.row_bytes(), nullptr);
-      }
+      if (static_cast<Index>(x_rows_.size()) + running > layer_.chunk_rows) break;
+      for (Index rank = 0; rank < running; ++rank)
+        x_rows_.push_back(sequences_.row_of_step(rank, step));
     }
+    const auto rows = static_cast<Index>(x_rows_.size());
+    parallel_for(rows, shape_.inputs * kCostPerElement, [&](Index begin, Index end, int) {
+      for (Index row = begin; row < end; ++row) {
+        panels.stage(x + x_rows_[row] * shape_.inputs, {0, 1}, 1,
+                     staged_x_.data() + row * panels.row_bytes(), nullptr);
+      }
+    });
     parallel_for(panels_, 2 * (rows + 4) * shape_.inputs * width_,
                  [&](Index begin, Index end, int worker) {
                    for (Index panel = begin; panel < end; ++panel) {
@@ -188,6 +193,10 @@ class Pass {
   // `row` is where the step's inputs start within the chunk.
   void advance(Index step, Index row) {
     const Index running = sequences_.running(step), blocks = ceil_div(running, kStepRows);
+    for (Index rank = 0; !hidden_rows_.empty() && rank < running; ++rank) {
+      hidden_rows_[rank] =
+          static_cast<float*>(hidden_.data) + sequences_.row_of_step(rank, step) * units_;
+    }
     const Index cost = 2 * (std::min(running, kStepRows) + 2) * units_ * width_;
     parallel_for(panels_ * blocks, cost, [&](Index begin, Index end, int worker) {
       for (Index task = begin; task < end; ++task) {
@@ -203,14 +212,20 @@ class Pass {
     float *tile = tiles_.of<float>(worker), *planes = tile + rows * width_;
     const char* h = quantized_ ? staged_h_.data() : reinterpret_cast<const char*>(h_);
     multiply(panels, h + rank * panels.row_bytes(), rows, *weight_h_, panel, tile, worker);
-    loops().lstm_cell(
-        {rows, panel_units_, input_sums(panel, row + rank), tile, &bias_[panel * width_],
-         peepholes_.empty() ? nullptr : &peepholes_[3 * panel * panel_units_], cell_of(panel, rank),
-         planes},
-        layer_.activations);
     const Index first = panel * panel_units_;
-    copy_matrix(floats(planes), {panel_units_, 1}, next_h_ + rank * units_ + first, {units_, 1},
-                rows, std::min(panel_units_, units_ - first));
+    loops().lstm_cell({rows,
+                       panel_units_,
+                       input_sums(panel, row + rank),
+                       tile,
+                       &bias_[panel * width_],
+                       peepholes_.empty() ? nullptr : &peepholes_[3 * panel * panel_units_],
+                       cell_of(panel, rank),
+                       planes,
+                       std::min(panel_units_, units_ - first),
+                       {next_h_ + rank * units_ + first, units_},
+                       hidden_rows_.empty() ? nullptr : &hidden_rows_[rank],
+                       first},
+                      layer_.activations);
   }
 
   // Makes the state after a step (-1 for the initial one) current, and writes it to the outputs.
@@ -218,7 +233,9 @@ class Pass {
     std::swap(h_, next_h_);
     for (Index rank = 0; rank < running; ++rank) {
       const Source h = quantized_ ? quantize(rank) : floats(h_ + rank * units_);
-      if (step >= 0) write(h, rank, hidden_, cells_, sequences_.row_of_step(rank, step));
+      if (step >= 0)
+        write(h, rank, hidden_rows_.empty() ? hidden_ : Target{}, cells_,
+              sequences_.row_of_step(rank, step));
       if (step + 1 == sequences_.length(rank)) {
         write(h, rank, final_hidden_, final_cell_, sequences_.number(rank));
       }
@@ -284,6 +301,9 @@ class Pass {
   const Scratch scratchpads_{
       std::max(layer_.from_input.scratchpad_bytes(), layer_.from_hidden.scratchpad_bytes())};
   float *h_ = states_.data<float>(), *next_h_ = h_ + states_.bytes() / 8;
+  // Where the current step goes in `hidden`, if the workers can write it there themselves.
+  std::vector<float*> hidden_rows_;
+  std::vector<Index> x_rows_;  // of the current chunk
   Target hidden_{}, cells_{}, final_hidden_{}, final_cell_{};
 };
 

@@ -140,7 +140,7 @@ void Panels::support(Index rows) {
 
 void Panels::support_up_to(Index rows, Index exactly) {
   for (Index block = 1; block <= std::min(rows, kMostRows); ++block) {
-    if (block <= exactly || (block & (block - 1)) == 0) add_primitive(block);
+    if (block <= exactly || block % 16 == 0 || (block & (block - 1)) == 0) add_primitive(block);
   }
 }
 

@@ -78,7 +78,11 @@ struct LstmCell {
   const float* bias;                      // [4 * units]
   const float* peepholes;                 // [3 * units], or null
   float* cell;                            // [rows, units], updated
-  float* planes;                          // [4, rows, units]; the first comes back as hidden
+  float* planes;                          // room for [4, rows, units]
+  Index hidden_units;                     // how many of the units are not padding
+  Rows<float> hidden;                     // written
+  float* const* copies;                   // if not null, a second place for each row of hidden
+  Index copy_offset;
 };
 
 struct Moments {
@@ -113,7 +117,7 @@ struct Loops {
                           Index out_stride, Index rows, Index columns);
   void (*sum_rows)(const float* x, Index rows, Index columns, float* out);
   void (*softmax)(const float* x, float* out, Index rows, Index columns, bool logarithm);
-  void (*lstm_cell)(const LstmCell& cell, LstmActivations activations);
+  void (*lstm_cell)(LstmCell cell, LstmActivations activations);
   // scale and bias may be null, and out may be x.
   Moments (*layer_norm)(const float* x, const float* scale, const float* bias, float* out,
                         Index columns, float epsilon);

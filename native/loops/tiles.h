@@ -93,7 +93,7 @@ void dequantize_tile(const Dequantization& terms, Rows<const float> tile, Target
 }
 
 // Each gate is laid out as a plane of its own, so that an activation is one long loop.
-[[gnu::flatten]] void lstm_cell(const LstmCell& step, LstmActivations activations) {
+[[gnu::flatten]] void lstm_cell(LstmCell step, LstmActivations activations) {
   const Index rows = step.rows, units = step.units, plane = rows * units;
   float *cell = step.cell, *input = step.planes, *forget = input + plane;
   float *candidate = forget + plane, *output = candidate + plane;
@@ -123,7 +123,15 @@ void dequantize_tile(const Dequantization& terms, Rows<const float> tile, Target
   sum_gate(3, 2, output);
   unary(activations.gate, output, output, plane);
   unary(activations.cell, cell, input, plane);
-  across(plane, [=](auto get, auto put) { put(input, get(input) * get(output)); });
+  for (Index row = 0; row < rows; ++row) {
+    float* hidden = step.hidden.data + row * step.hidden.stride;
+    float* copy = step.copies ? step.copies[row] + step.copy_offset : nullptr;
+    across(step.hidden_units, [=](auto get, auto put) {
+      const auto h = get(input + row * units) * get(output + row * units);
+      put(hidden, h);
+      if (copy) put(copy, h);
+    });
+  }
 }
 
 }  // namespace
