@@ -18,9 +18,12 @@ using Float32 = Real<float>;
 struct BFloat16 {
   using Stored = std::uint16_t;
   KERNELSERVE_INLINE static float widen(Stored x) { return float_of(std::uint32_t{x} << 16); }
+  // Rounds a float's bits into their upper half.
+  KERNELSERVE_INLINE static std::uint32_t nearest_even(std::uint32_t bits) {
+    return bits + 0x7fff + ((bits >> 16) & 1);
+  }
   KERNELSERVE_INLINE static Stored narrow(float x) {
-    const std::uint32_t bits = bits_of(x), nearest_even = bits + 0x7fff + ((bits >> 16) & 1);
-    return static_cast<Stored>((x == x ? nearest_even : 0x7fc00000) >> 16);
+    return static_cast<Stored>((x == x ? nearest_even(bits_of(x)) : 0x7fc00000) >> 16);
   }
 };
 

@@ -151,6 +151,21 @@ void axpy_as(float alpha, const void* x_data, const void* y_data, void* out_data
   each(count, [=](Index i) { out[i] = Y::narrow(alpha * X::widen(x[i]) + Y::widen(y[i])); });
 }
 
+// Two bfloat16s share a 32-bit lane, which saves moving them between lanes. A NaN made from them
+// has nothing in its low half, so rounding cannot turn it into a number.
+void axpy_pairs(float alpha, const void* x_data, const void* y_data, void* out_data, Index pairs) {
+  using Pair [[gnu::aligned(2), gnu::may_alias]] = std::uint32_t;
+  const Pair *x = static_cast<const Pair*>(x_data), *y = static_cast<const Pair*>(y_data);
+  Pair* out = static_cast<Pair*>(out_data);
+  constexpr std::uint32_t kHigh = 0xffff0000;
+  const auto sum = [=](std::uint32_t a, std::uint32_t b) {
+    return BFloat16::nearest_even(bits_of(alpha * float_of(a) + float_of(b)));
+  };
+  each(pairs, [=](Index i) {
+    out[i] = sum(x[i] << 16, y[i] << 16) >> 16 | (sum(x[i] & kHigh, y[i] & kHigh) & kHigh);
+  });
+}
+
 void axpy(float alpha, Source x, Source y, Target out, Index count) {
   const auto is = [&](DType x_dtype, DType y_dtype) {
     return x.dtype == x_dtype && y.dtype == y_dtype && out.dtype == y_dtype;
@@ -158,7 +173,10 @@ void axpy(float alpha, Source x, Source y, Target out, Index count) {
   if (is(DType::float32, DType::float32)) {
     axpy_as<Float32, Float32>(alpha, x.data, y.data, out.data, count);
   } else if (is(DType::bfloat16, DType::bfloat16)) {
-    axpy_as<BFloat16, BFloat16>(alpha, x.data, y.data, out.data, count);
+    const Index paired = alpha == alpha ? count - count % 2 : 0;
+    axpy_pairs(alpha, x.data, y.data, out.data, paired / 2);
+    axpy_as<BFloat16, BFloat16>(alpha, (x + paired).data, (y + paired).data, (out + paired).data,
+                                count - paired);
   } else if (is(DType::bfloat16, DType::float32)) {
     axpy_as<BFloat16, Float32>(alpha, x.data, y.data, out.data, count);
   } else {

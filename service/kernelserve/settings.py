@@ -24,6 +24,9 @@ class Settings(BaseSettings):
         None, ge=1, le=1024, description="Kernel threads; by default the CPUs this process may use"
     )
     batching: bool = Field(True, description="Merge waiting calls that share resident weights")
+    busy_poll_us: int = Field(
+        400, ge=0, le=10_000, description="Microseconds to stay awake for a prompt caller"
+    )
 
     api_key: SecretStr | None = Field(None, description="Key that callers must send")
     allow_no_key: bool = Field(False, description="Serve beyond loopback without a key")

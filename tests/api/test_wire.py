@@ -95,7 +95,7 @@ def test_a_large_body_reads_as_msgpack_reads_it(document, single):
     wide = {str(key): [key] * 17 for key in range(17)}
     body = msgpack.packb([document, bytes(1 << 18), wide, document], use_single_float=single)
     expected = msgpack.unpackb(body)
-    assert _wire.count_entries(body, 10**9) == count(expected)
+    assert _wire.outline(body).entries == count(expected)
     assert _wire.unpack(bytearray(body)) == expected
 
 

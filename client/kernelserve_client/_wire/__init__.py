@@ -9,7 +9,7 @@ from .arrays import NUMPY_DTYPES, constant_name, from_array, parse_dtype, to_arr
 from .errors import TooLarge, Unreadable, WireError, brief
 from .forms import Annotated, Elements
 from .json_format import dump_json, load_json
-from .msgpack_format import count_entries, pack, unpack
+from .msgpack_format import Outline, outline, pack, unpack
 from .reader import NON_FINITE, read_tensor, read_value
 
 __all__ = [
@@ -17,15 +17,16 @@ __all__ = [
     "NUMPY_DTYPES",
     "Annotated",
     "Elements",
+    "Outline",
     "TooLarge",
     "Unreadable",
     "WireError",
     "brief",
     "constant_name",
-    "count_entries",
     "dump_json",
     "from_array",
     "load_json",
+    "outline",
     "pack",
     "parse_dtype",
     "read_tensor",

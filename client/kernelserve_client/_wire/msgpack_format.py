@@ -6,11 +6,12 @@ message, and a short stand-in marks their place.
 
 from __future__ import annotations
 
+import math
 import os
 import re
 from collections.abc import Iterator
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgpack
 
@@ -69,7 +70,31 @@ def _data_header(offset: int, size: int) -> bytes:
     return before + bytes([padding]) + bytes(padding) + after
 
 
-def unpack(body: bytes | bytearray | memoryview) -> Any:
+class Outline(NamedTuple):
+    """What one walk over a body's headers finds, before anything is built."""
+
+    entries: int  # in all the lists and maps
+    large_fields: list[tuple[int, int, int]]  # each one's header, start and size
+    damage: str | None = None
+
+
+def outline(body: bytes | bytearray | memoryview, stop_after: float = math.inf) -> Outline:
+    """The outline, which is cut short once it has more than `stop_after` entries."""
+    entries, large_fields = 0, []
+    try:
+        for kind, header, start, size in _headers(memoryview(body)):
+            if kind == "container":
+                entries += size
+                if entries > stop_after:
+                    break
+            elif kind == "binary" and size >= _LARGE_DATA:
+                large_fields.append((header, start, size))
+    except ValueError as error:
+        return Outline(entries, [], str(error))
+    return Outline(entries, large_fields)
+
+
+def unpack(body: bytes | bytearray | memoryview, outlined: Outline | None = None) -> Any:
     """Plain dicts and lists. Binary fields are bytes or, when large, views of `body`.
 
     A writable `body` is used up: large fields that came misaligned are moved within it.
@@ -77,7 +102,7 @@ def unpack(body: bytes | bytearray | memoryview) -> Any:
     try:
         if len(body) < _LARGE_BODY:
             return msgpack.unpackb(body, ext_hook=_refuse_extension)
-        skeleton, lifted = _lift_binaries(memoryview(body))
+        skeleton, lifted = _lift_binaries(memoryview(body), outlined or outline(body))
         return msgpack.unpackb(skeleton, ext_hook=lambda _, index: lifted[int.from_bytes(index)])
     except msgpack.StackError:
         raise TooLarge("the body is nested too deeply") from None
@@ -90,31 +115,18 @@ def unpack(body: bytes | bytearray | memoryview) -> Any:
         raise Unreadable(f"the body is not msgpack: {str(error) or 'an invalid byte'}") from None
 
 
-def count_entries(body: bytes | bytearray | memoryview, stop_after: int) -> int:
-    """How many entries the lists and maps hold in all, found without building them."""
-    total = 0
-    try:
-        for kind, _, _, size in _headers(memoryview(body)):
-            total += size if kind == "container" else 0
-            if total > stop_after:
-                break
-    except ValueError:
-        pass  # `unpack` says what is wrong
-    return total
-
-
 def _refuse_extension(*_: object) -> None:
     raise ValueError("it holds an extension type; send tensor data as bin")
 
 
-def _lift_binaries(body: memoryview) -> tuple[bytes, list[memoryview]]:
+def _lift_binaries(body: memoryview, outlined: Outline) -> tuple[bytes, list[memoryview]]:
     """`body` with a numbered extension in place of each large binary field, and those fields."""
+    if outlined.damage:
+        raise ValueError(outlined.damage)
     skeleton = bytearray()
     lifted: list[memoryview] = []
     done = 0
-    for kind, header, start, size in _headers(body):
-        if kind != "binary" or size < _LARGE_DATA:
-            continue
+    for header, start, size in outlined.large_fields:
         skeleton += body[done:header]
         skeleton += b"\xd6\x00" + len(lifted).to_bytes(4)
         # What lies between `done` and `start` has just been copied, so the data may slide over it.

@@ -56,10 +56,10 @@ def _format_named(media_type: bytes) -> bytes | None:
 async def decode(body: Body, sent_as: bytes, settings: Settings, read: Callable[[Any], T]) -> T:
     """What `read` makes of the body's document."""
     few = min(_MANY_ENTRIES, settings.max_list_entries)
-    if len(body) <= min(_FEW_BYTES, settings.max_list_entries) or (
-        sent_as is MSGPACK and _wire.count_entries(body, few) <= few
-    ):
+    if len(body) <= min(_FEW_BYTES, settings.max_list_entries):
         return read(_load(body, sent_as, settings.max_nesting))
+    if sent_as is MSGPACK and (outlined := _wire.outline(body, few)).entries <= few:
+        return read(_load(body, sent_as, settings.max_nesting, outlined))
     return await off_the_loop(lambda: read(_load_counted(body, sent_as, settings)))
 
 
@@ -67,11 +67,13 @@ def off_the_loop(work: Callable[[], T]) -> asyncio.Future[T]:
     return asyncio.get_running_loop().run_in_executor(_slow_lane, work)
 
 
-def _load(body: Body, sent_as: bytes, max_nesting: int) -> Any:
+def _load(
+    body: Body, sent_as: bytes, max_nesting: int, outlined: _wire.Outline | None = None
+) -> Any:
     if not body:
         raise ServiceError("unreadable", "the body is empty")
     try:
-        document = _parse(body, sent_as, max_nesting)
+        document = _parse(body, sent_as, max_nesting, outlined)
     except _wire.Unreadable as error:
         raise ServiceError("unreadable", f"{error}{_hint(body[0], sent_as)}") from None
 
@@ -83,9 +85,11 @@ def _load(body: Body, sent_as: bytes, max_nesting: int) -> Any:
     raise _too_deep(max_nesting)
 
 
-def _parse(body: Body, sent_as: bytes, max_nesting: int) -> Any:
+def _parse(
+    body: Body, sent_as: bytes, max_nesting: int, outlined: _wire.Outline | None = None
+) -> Any:
     try:
-        return _wire.unpack(body) if sent_as is MSGPACK else _wire.load_json(body)
+        return _wire.unpack(body, outlined) if sent_as is MSGPACK else _wire.load_json(body)
     except _wire.TooLarge:
         raise _too_deep(max_nesting) from None
 
@@ -96,7 +100,7 @@ def _load_counted(body: Body, sent_as: bytes, settings: Settings) -> Any:
     if sent_as is MSGPACK:
         with contextlib.suppress(_wire.Unreadable):  # refuse endless nesting without a long count
             _parse(bytes(body[: 1 << 16]), MSGPACK, settings.max_nesting)
-        entries = _wire.count_entries(body, limit)
+        entries = _wire.outline(body, limit).entries
     else:
         blocks = (bytes(body[at : at + _FEW_BYTES]) for at in range(0, len(body), _FEW_BYTES))
         entries = sum(block.count(mark) for block in blocks for mark in (b",", b"[", b"{"))

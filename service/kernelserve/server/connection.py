@@ -13,7 +13,7 @@ import logging
 from collections.abc import Sequence
 from http import HTTPStatus
 from time import monotonic
-from typing import Any
+from typing import Any, ClassVar
 from urllib.parse import unquote
 
 import httptools
@@ -40,12 +40,16 @@ _FRAMING = frozenset({b"content-length", b"transfer-encoding", b"connection", b"
 class Connection(Stream):
     """Serves one request after another in a single task."""
 
+    _serving: ClassVar[int] = 0  # requests under way on all connections
+
     def __init__(
         self, settings: Settings, config: uvicorn.Config, server_state: ServerState, **_: Any
     ) -> None:
         super().__init__(settings.io_timeout, settings.keep_alive_timeout)
         self._app = config.loaded_app
         self._server: Any = server_state
+        self._poll_seconds = settings.busy_poll_us / 1e6
+        self._prompt = False
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         super().connection_made(transport)
@@ -87,8 +91,7 @@ class Connection(Stream):
     async def _serve_one(self, common: dict[str, Any]) -> bool:
         """Serve a request, and say whether another may follow."""
         self.deadline = monotonic() + self.idle_timeout
-        while not self.pending:
-            await self.more()
+        await self._await_request()
 
         request = _Request(self, self._server.default_headers)
         try:
@@ -98,8 +101,22 @@ class Connection(Stream):
             _log.info("request refused", extra={"fields": fields})
             await request.refuse(error)
             return False
-        await self._app(scope, request.receive, request.send)
+        Connection._serving += 1
+        try:
+            await self._app(scope, request.receive, request.send)
+        finally:
+            Connection._serving -= 1
         return request.reusable
+
+    async def _await_request(self) -> None:
+        """Waking a sleeping loop takes longer than a small request does. So if this caller came
+        straight back last time, and nobody else needs the core, the loop stays awake for it."""
+        until = monotonic() + self._poll_seconds
+        while self._prompt and not (self.pending or Connection._serving) and monotonic() < until:
+            await asyncio.sleep(0)
+        while not self.pending:
+            await self.more()
+        self._prompt = monotonic() < until
 
     async def _linger(self) -> None:
         """Drop what still comes. Closing on unread bytes would reset, and lose the reply."""
