@@ -3,16 +3,19 @@
 from statistics import geometric_mean
 
 from benchmarks import reference
+from benchmarks.back_to_back import back_to_back
 from benchmarks.bench import OURS, Bench, checked
 from benchmarks.report import Results, Section, at_least, times, timings
 
 METHOD = """
     The server's reported `compute_us`, against a call in each peer's own process, in float32.
-    All of kernelserve's inputs are resident, so that like the peers' they have not just arrived
-    from a socket; its result is still sent back between calls. Each peer runs in the fastest of
-    its set-ups for the row, with packed weights and a reused output where it has them. A dash
-    marks a peer that lacks the operator. Speed is the fastest peer's time over kernelserve's.
+    The peers are called in a loop, so their data stays in the CPU's caches. kernelserve is timed
+    twice, with all inputs resident: back to back like them, as repeated steps of one request; and
+    with a request for each call, whose result is sent back before the next. Each peer runs in the
+    fastest of its set-ups for the row, with packed weights and a reused output where it has them.
+    A dash marks a peer that lacks the operator. Speed is the fastest peer's time over ours.
 """
+WAYS = {"back to back": f"{OURS}, back to back", "a request each": f"{OURS}, a request each"}
 TURN_SECONDS = 0.15
 
 # A peer's environment and module have the same name. After it comes the package to report.
@@ -44,7 +47,10 @@ def run(bench: Bench) -> Section | None:
         case = job.case
         wanted = reference.expected(case.op, job.arrays, **case.attrs)
         timed = server.compute_time(case.op, server.resident(job.arrays), case.attrs, case.output)
-        contenders = {OURS: checked(case.name, timed, wanted, server)}
+        contenders = {
+            WAYS["back to back"]: back_to_back(server, job, wanted),
+            WAYS["a request each"]: checked(case.name, timed, wanted, server),
+        }
         for name, (module, _) in PEERS.items():
             variants = f"benchmarks.peers.{module}:variants"
             if peer := bench.tuned(variants, job, wanted, workers[name]):
@@ -55,17 +61,22 @@ def run(bench: Bench) -> Section | None:
 
 def _section(results: Results) -> Section:
     speeds = {
-        row: min(series[name].median for name in PEERS if name in series) / series[OURS].median
-        for row, series in results.items()
+        way: {
+            row: min(series[name].median for name in PEERS if name in series) / series[ours].median
+            for row, series in results.items()
+        }
+        for way, ours in WAYS.items()
     }
-    rows = [
-        {"Kernel": row, "Speed": times(speeds[row]), **timings(series)}
-        for row, series in results.items()
+    ratios = [
+        {"Kernel": row} | {f"Speed, {way}": times(speeds[way][row]) for way in WAYS}
+        for row in results
     ]
-    worst = min(speeds, key=speeds.__getitem__)
-    mean = geometric_mean(speeds.values())
-    targets = [
-        at_least("Kernels: speed against the fastest peer, geometric mean", mean, 1),
-        at_least(f"Kernels: the slowest row, {worst}", speeds[worst], 0.85),
-    ]
-    return Section("Kernel time", METHOD, [rows], targets, results)
+    rows = [{"Kernel": row, **timings(series)} for row, series in results.items()]
+    targets = []
+    for way, by_row in speeds.items():
+        worst, mean = min(by_row, key=by_row.__getitem__), geometric_mean(by_row.values())
+        targets += [
+            at_least(f"Kernels, {way}: speed against the fastest peer, geometric mean", mean, 1),
+            at_least(f"Kernels, {way}: the slowest row, {worst}", by_row[worst], 0.85),
+        ]
+    return Section("Kernel time", METHOD, [ratios, rows], targets, results)

@@ -1,0 +1,54 @@
+"""An operator run many times in one request, which is how a peer in process is called."""
+
+import http.client
+from contextlib import closing
+from typing import Any
+
+import msgpack
+import numpy as np
+
+from benchmarks import LOOPBACK, reference
+from benchmarks.bench import Contender
+from benchmarks.peers import Job
+from benchmarks.server import Server
+from benchmarks.timing import WARM_UP_SHARE
+
+FEWEST_STEPS, MOST_STEPS = 4, 2000
+
+
+def back_to_back(server: Server, job: Job, wanted: np.ndarray) -> Contender:
+    """Each sample is one step's `compute_us`. It speaks HTTP, as the SDK skips unused results."""
+    case = job.case
+    inputs = {name: {"ref": each.name} for name, each in server.resident(job.arrays).items()}
+
+    def run(count: int) -> list[float]:
+        steps = [
+            {
+                "op": case.op,
+                "inputs": inputs,
+                "attrs": case.attrs,
+                "outputs": {case.output: f"r{n}"},
+            }
+            for n in range(count)
+        ]
+        last = f"r{count - 1}"
+        reply = _post(server, {"inputs": {}, "steps": steps, "outputs": [last]})
+        found = np.frombuffer(reply["outputs"][last]["data"], np.float32).reshape(wanted.shape)
+        reference.check(case.name, found, wanted, "float32")
+        return [kernel["compute_us"] for kernel in reply["kernels"]]
+
+    fastest = min(run(2 * FEWEST_STEPS))
+
+    def turn(seconds: float) -> list[float]:
+        count = int(np.clip(seconds * 1e6 / fastest, FEWEST_STEPS, MOST_STEPS))
+        untimed = round(count * WARM_UP_SHARE)
+        return run(untimed + count)[untimed:]
+
+    return Contender(turn, (server,))
+
+
+def _post(server: Server, program: dict[str, Any]) -> Any:
+    with closing(http.client.HTTPConnection(LOOPBACK, server.port, timeout=60)) as connection:
+        headers = {"Content-Type": "application/msgpack"}
+        connection.request("POST", "/v1/run", msgpack.packb(program), headers)
+        return msgpack.unpackb(connection.getresponse().read())
