@@ -45,7 +45,7 @@ void parallel_for(Index count, Index cost_each, const Body& body) {
     return;
   }
   const Index ranges_each = ceil_div(count, ceil_div(kRangeCost, cost_each) * thread_count());
-  const Index ranges = std::min(count, std::min<Index>(ranges_each, 64) * thread_count());
+  const Index ranges = std::min(count, std::min<Index>(ranges_each, 32) * thread_count());
   const auto range = [&](Index index, int worker) {
     body(ceil_div(index * count, ranges), ceil_div((index + 1) * count, ranges), worker);
   };

@@ -28,6 +28,15 @@ class Broadcast {
   Index block_size() const { return slices_per_block_ * slice_; }
   Position locate(Index block) const;
 
+  // How many blocks from this one on are alike, with each operand a step() on from the one before.
+  Index blocks_in_line(const Position& position) const {
+    return blocks_per_outer_ > 1 || outer_.empty() ? 1
+                                                   : outer_.back() - position.outer % outer_.back();
+  }
+  Index step(int operand) const {
+    return outer_.empty() ? 0 : operands_[operand].outer_strides.back();
+  }
+
   Case case_of(int operand) const { return operands_[operand].kind; }
   Index period_of(int operand) const { return operands_[operand].slice_span; }  // if `repeated`
   Index offset_of(int operand, const Position& position) const;

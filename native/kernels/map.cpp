@@ -31,6 +31,13 @@ class Map final : public Kernel {
     for (int input = 0; input < static_cast<int>(dtypes.size()); ++input) {
       spread_room_.push_back(broadcast_.case_of(input) == Broadcast::Case::spread ? rooms_++ : 0);
     }
+    const auto is = [&](int input, Broadcast::Case kind) {
+      return broadcast_.case_of(input) == kind;
+    };
+    is_plain_ = formula.size() == 3 && dtypes == std::vector(2, DType::float32) &&
+                out == DType::float32 && !is(0, Broadcast::Case::spread) &&
+                !is(1, Broadcast::Case::spread) &&
+                (is(0, Broadcast::Case::same) || is(1, Broadcast::Case::same));
   }
 
   const char* run(Arguments& arguments) const override {
@@ -38,6 +45,7 @@ class Map final : public Kernel {
     const Scratch scratch((rooms_ + 1) * kRoom * sizeof(float));
     parallel_for(broadcast_.block_count(), broadcast_.block_size() * cost_,
                  [&](Index begin, Index end, int worker) {
+                   if (is_plain_) return evaluate_plain(arguments, begin, end, out);
                    Workspace workspace{scratch.of<float>(worker), Shape(dtypes_.size(), -1)};
                    for (Index block = begin; block < end; ++block) {
                      evaluate(arguments, broadcast_.locate(block), workspace, out);
@@ -72,6 +80,29 @@ class Map final : public Kernel {
           workspace.spread_from[input] = offset;
         }
         return {spread, position.count};
+    }
+  }
+
+  // One function of two float32 inputs is so quick that the general bookkeeping would add a third.
+  void evaluate_plain(const Arguments& arguments, Index block, Index end, Target out) const {
+    const auto binary = loops().binary;
+    const Function function = std::get<Function>(formula_.back());
+    while (block < end) {
+      const Broadcast::Position position = broadcast_.locate(block);
+      const auto operand = [&](int input) -> Floats {
+        const bool is_same = broadcast_.case_of(input) == Broadcast::Case::same;
+        return {arguments[input].as<float>() + broadcast_.offset_of(input, position),
+                is_same ? position.count : broadcast_.period_of(input)};
+      };
+      const Floats a = operand(0), b = operand(1);
+      const Index a_step = broadcast_.step(0), b_step = broadcast_.step(1);
+      const Index blocks = std::min(end - block, broadcast_.blocks_in_line(position));
+      float* result = static_cast<float*>(out.data) + position.offset;
+      for (Index n = 0; n < blocks; ++n) {
+        binary(function, {a.data + n * a_step, a.period}, {b.data + n * b_step, b.period},
+               result + n * position.count, position.count);
+      }
+      block += blocks;
     }
   }
 
@@ -129,6 +160,7 @@ class Map final : public Kernel {
   Index count_;
   DType out_;
   Index cost_ = 0;
+  bool is_plain_;
   int rooms_ = 0;
   std::vector<int> spread_room_;
 };
