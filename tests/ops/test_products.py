@@ -122,3 +122,13 @@ def test_many_tiny_and_very_tall_matrices_are_right_when_transposed(everywhere, 
         inputs = {"x": Normal((batch, 3, m), dtype), "y": Normal((batch, 5, 3), dtype)}
         inputs["residual"] = Normal((batch, m, 5), dtype)
         everywhere.check("matmul", inputs, {"transpose_x": True, "transpose_y": True}, calls=1)
+
+
+@pytest.mark.parametrize("depth", [65537, 9 * 8192])
+@pytest.mark.parametrize("transposed", [False, True])
+def test_a_very_long_inner_dimension_is_summed_in_parts(everywhere, depth, transposed):
+    x = Normal((2, depth, 3) if transposed else (2, 3, depth))
+    y = Normal((5, depth) if transposed else (depth, 5), spread=depth**-0.5)
+    inputs = {"x": x, "y": y, "bias": Normal((5,)), "residual": Normal((2, 3, 5))}
+    attrs = {"transpose_x": transposed, "transpose_y": transposed, "activation": "tanh"}
+    everywhere.check("matmul", inputs, attrs, calls=1)

@@ -8,10 +8,15 @@ from typing import NamedTuple
 
 from kernelserve import _native
 
-from .blocks import sum_to
-from .formula import apply, evaluate, of
+from .blocks import Placement, copy, sum_axes, sum_to
+from .formula import Operand, apply, evaluate, of
 from .graph import ELEMENT_WORK, Graph, Shape, Var
-from .shapes import broadcast, padded
+from .shapes import broadcast, padded, strides_of
+
+# The longest inner dimension that goes to oneDNN whole. Its kernels count in 32 bits, a longer
+# float32 sum drifts, and 255 * 128 * this only just fits the int32 of an integer product.
+DEEPEST = 65536
+_PART = 8192
 
 
 class Matrices(NamedTuple):
@@ -61,10 +66,12 @@ def multiply(
 ) -> Var:
     shape = product_shape(x, y)
     assert shape is not None
-    bias, activation, residual, quantization = epilogue or Epilogue()
+    epilogue = epilogue or Epilogue()
+    bias, activation, residual, quantization = epilogue
     if x.columns == 0 or 0 in shape:  # oneDNN would leave the result unwritten
-        value = apply(activation, bias or 0)
-        return evaluate(graph, value + residual.view(shape) if residual else value, shape, dtype)
+        return _finished(graph, 0, shape, dtype, epilogue)
+    if x.columns > DEEPEST:
+        return _finished(graph, _multiply_in_parts(graph, x, y, len(shape)), shape, dtype, epilogue)
 
     out = graph.new(dtype, shape)
     if math.prod(y.batch) == 1 and not x.transposed:
@@ -87,6 +94,34 @@ def multiply(
     work = 2 * out.size * x.columns + (x.var.size + y.var.size) * ELEMENT_WORK + calls
     graph.emit(build, [x.var, y.var, bias, residual, *quantization], [out], work=work)
     return out
+
+
+def _finished(graph: Graph, product: Operand, shape: Shape, dtype: str, epilogue: Epilogue) -> Var:
+    bias, activation, residual, _ = epilogue
+    value = apply(activation, of(product) + bias if bias else product)
+    return evaluate(graph, value + residual.view(shape) if residual else value, shape, dtype)
+
+
+def _multiply_in_parts(graph: Graph, x: Matrices, y: Matrices, rank: int) -> Var:
+    """Cuts the inner dimension into a batch of products, and sums them."""
+    left = _cut(graph, x.var.view(padded(x.var.shape, rank)), rank - (2 if x.transposed else 1))
+    right = _cut(graph, y.var.view(padded(y.var.shape, rank)), rank - (1 if y.transposed else 2))
+    parts = multiply(graph, Matrices(left, x.transposed), Matrices(right, y.transposed), "float32")
+    return sum_axes(graph, parts, [0]).view(parts.shape[1:])
+
+
+def _cut(graph: Graph, var: Var, axis: int) -> Var:
+    """Stacks equal pieces of `axis` along a new first dimension. The last is padded with zeros."""
+    whole, rest = divmod(var.shape[axis], _PART)
+    piece = (*var.shape[:axis], _PART, *var.shape[axis + 1 :])
+    last = (*var.shape[:axis], rest, *var.shape[axis + 1 :])
+    shape, strides = (whole + bool(rest), *piece), strides_of(var.shape)
+    step, to_strides = _PART * strides[axis], strides_of(shape)
+    places = [
+        Placement((whole, *piece), 0, (step, *strides), 0, to_strides),
+        Placement(last, whole * step, strides, whole * to_strides[0], to_strides[1:]),
+    ]
+    return copy(graph, [(var, place) for place in places], var.dtype, shape)
 
 
 def x_gradient(graph: Graph, x: Matrices, y: Matrices, grad: Var, dtype: str) -> Var:

@@ -22,6 +22,7 @@ _ROLES = {"gate": "sigmoid", "candidate": "tanh", "cell": "tanh"}
 _SCALES = ("x_scale", "x_zero_point", "weight_scale")
 # A step takes as long as this much work, however narrow it is.
 _STEP_WORK = 50_000
+_WIDEST = 1 << 20  # beyond this, oneDNN's 32-bit offsets could overflow
 
 
 def _mismatch(message: str) -> ServiceError:
@@ -49,6 +50,9 @@ def _units(node: Node) -> int:
             f"weight_h must be [D, 4D] = [{units}, {4 * units}] to match weight_x {weight_x}, "
             f"but is {weight_h}{hint}"
         )
+    if max(inputs, units) > _WIDEST:
+        message = f"M and D may be at most {_WIDEST:,}, but weight_x is {weight_x}"
+        raise ServiceError("too_large", message)
     return units
 
 

@@ -6,12 +6,11 @@ from kernelserve.errors import ServiceError
 
 from .declaration import Attr, Input, Operator, Output
 from .formula import Formula, Operand, apply, evaluate, of
+from .gemm import DEEPEST
 from .graph import Var
 from .node import Node
 
 BYTE_DTYPES = frozenset({"int8", "uint8"})
-# 255 * 128 * this still fits the int32 that integer products add up in.
-_DEEPEST_PRODUCT = 65536
 
 
 def scale_attrs(
@@ -46,10 +45,10 @@ def to_output(node: Node, value: Operand) -> Formula:
 
 
 def check_depth(depth: int, described: str) -> None:
-    if depth > _DEEPEST_PRODUCT:
+    if depth > DEEPEST:
         raise ServiceError(
             "shape_mismatch",
-            f"an int8 product is exact only up to an inner size of {_DEEPEST_PRODUCT}, "
+            f"an int8 product is exact only up to an inner size of {DEEPEST}, "
             f"but {described} has {depth}. Split it, or cast to float32.",
         )
 
