@@ -9,7 +9,6 @@ import time
 import numpy as np
 import pytest
 import uvicorn
-from kernelserve.runtime.engine import Engine
 
 from api.support import (
     ADD,
@@ -26,6 +25,7 @@ from api.support import (
 from harness import Server, serve
 from kernelserve.api.app import App
 from kernelserve.api.service import Phase, Service
+from kernelserve.runtime.engine import Engine
 from kernelserve.settings import Settings
 
 PLAIN = head(length=len(ADD_JSON)) + ADD_JSON
