@@ -42,7 +42,7 @@ def _draw_panel(panel: Axes, title: str, results: Results) -> None:
     panel.set_yticks(range(len(results)), list(results))
     panel.set_ylim(len(results) - 0.5, -0.5)
     panel.margins(x=0.15)
-    panel.set_xlabel(f"Median time relative to {names[0]} (shorter is faster)")
+    panel.set_xlabel(f"Median time relative to {names[0]}\n(shorter is faster)")
     panel.set_title(title, loc="left", fontweight="bold", pad=36)
     panel.legend(
         loc="lower right",
