@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
-from kernelserve.errors import ServiceError
+from kernelserve.errors import ServiceError, too_large_for_json
 from kernelserve.settings import Settings
 from kernelserve_client import _wire
 from kernelserve_client._values import Sparse, Tensor
@@ -132,9 +132,5 @@ async def dump_json(document: object, values: Iterable[Tensor | Sparse], limit: 
     if elements <= _MANY_ENTRIES:
         return _wire.dump_json(document)
     if elements * JSON_BYTES_PER_ELEMENT > limit:
-        raise ServiceError(
-            "too_large",
-            f"{elements} elements as JSON may take more than {limit} bytes (max_request_bytes); "
-            "ask for a binary reply",
-        )
+        raise too_large_for_json(elements, limit)
     return await off_the_loop(lambda: _wire.dump_json(document))

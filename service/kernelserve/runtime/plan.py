@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass
 
 from kernelserve import _native
-from kernelserve.errors import ServiceError
+from kernelserve.errors import ServiceError, too_large_for_json
 from kernelserve.ops.graph import Cost, Limits, SparseVar, Var
 from kernelserve.ops.node import Operand
 from kernelserve_client._values import ITEM_SIZES, Sparse, Tensor
@@ -50,11 +50,7 @@ class Plan:
             for output in self.outputs.values()
         )
         if elements * bytes_per_element > limits.memory:
-            raise ServiceError(
-                "too_large",
-                f"{elements:,} elements as JSON may take more than {limits.memory:,} bytes "
-                "(max_request_bytes); ask for a binary reply",
-            )
+            raise too_large_for_json(elements, limits.memory)
 
     def prepare(self, binding: Binding) -> None:
         self.native.prepare(binding.buffers + self.constants)
