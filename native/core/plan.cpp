@@ -1,6 +1,7 @@
 #include "core/plan.h"
 
 #include <chrono>
+#include <string_view>
 #include <utility>
 
 #include "core/onednn.h"
@@ -20,11 +21,16 @@ class Stopwatch {
   std::chrono::steady_clock::time_point last_ = std::chrono::steady_clock::now();
 };
 
-void mention(std::string& names, const char* name) {
-  if (names.empty()) {
-    names = name;
-  } else if (("+" + names + "+").find(std::string("+") + name + "+") == std::string::npos) {
-    names.append("+").append(name);
+// Adds those of the names in "a+b" that the list lacks.
+void mention(std::string& list, std::string_view names) {
+  while (!names.empty()) {
+    const std::string name(names.substr(0, names.find('+')));
+    names.remove_prefix(std::min(names.size(), name.size() + 1));
+    if (list.empty()) {
+      list = name;
+    } else if (("+" + list + "+").find("+" + name + "+") == std::string::npos) {
+      list.append("+").append(name);
+    }
   }
 }
 

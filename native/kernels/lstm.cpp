@@ -47,10 +47,8 @@ struct Layer {
         chunk_rows(std::max(kChunkRows, shape.sequences)) {
     from_input.support_up_to(kChunkRows, 1);
     from_hidden.support_up_to(std::clamp<Index>(shape.sequences, 1, kStepRows), 16);
-    name = from_input.name(kChunkRows);
-    const std::string recurrent = from_hidden.name(shape.sequences);
-    if (name != recurrent) name += "+" + recurrent;
-    name += "+kernelserve:lstm";
+    name =
+        from_input.name(kChunkRows) + "+" + from_hidden.name(shape.sequences) + "+kernelserve:lstm";
   }
 
   LstmShape shape;

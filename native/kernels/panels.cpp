@@ -7,7 +7,8 @@
 namespace kernelserve {
 namespace {
 
-constexpr Index kVector = 16;  // floats; narrower panels are not worth a blocked layout
+constexpr Index kVector = 16;   // floats; narrower panels are not worth a blocked layout
+constexpr Index kRowStep = 16;  // between the larger primitives
 
 bool is_brgemm(const dnnl::primitive_desc& descriptor) {
   return descriptor && std::string(descriptor.impl_info_str()).rfind("brg", 0) == 0;
@@ -85,9 +86,17 @@ void Panels::find_strips() {
   }
 }
 
-const char* Panels::name(Index rows) const {
-  if (rows == 1 && strip_ > 0) return "kernelserve:row_product";
-  return primitives_.empty() ? kGemmName : primitives_.begin()->second->name().c_str();
+// 16 rows are ours too, but not as the end of a longer run, which one primitive takes whole.
+Index Panels::rows_for_loop(Index rows) const {
+  return strip_ == 0 ? 0 : rows == kRowStep ? rows : rows % kRowStep;
+}
+
+std::string Panels::name(Index rows) const {
+  const std::string loop = "kernelserve:row_product";
+  const Index own = rows_for_loop(rows);
+  if (own == rows && strip_ > 0) return loop;
+  const std::string onednn = primitives_.empty() ? kGemmName : primitives_.begin()->second->name();
+  return own > 0 ? onednn + "+" + loop : onednn;
 }
 
 // A dense [depth, width] panel, which inner_product sees transposed.
@@ -132,15 +141,16 @@ void Panels::add_primitive(Index rows) {
 
 // Blocks are a multiple of 16 rows or fewer than 16, which makes 23 primitives for all counts.
 void Panels::support(Index rows) {
-  const Index rest = rows % kMostRows;
+  const Index rest = (rows - rows_for_loop(rows)) % kMostRows;
   if (rows >= kMostRows) add_primitive(kMostRows);
-  if (rest >= 16) add_primitive(rest - rest % 16);
-  if (rest % 16 > 0) add_primitive(rest % 16);
+  if (rest >= kRowStep) add_primitive(rest - rest % kRowStep);
+  if (rest % kRowStep > 0) add_primitive(rest % kRowStep);
 }
 
 void Panels::support_up_to(Index rows, Index exactly) {
   for (Index block = 1; block <= std::min(rows, kMostRows); ++block) {
-    if (block <= exactly || block % 16 == 0 || (block & (block - 1)) == 0) add_primitive(block);
+    const bool is_piece = block <= exactly || (block & (block - 1)) == 0;
+    if (block % kRowStep == 0 || (is_piece && strip_ == 0)) add_primitive(block);
   }
 }
 
@@ -156,20 +166,19 @@ void Panels::multiply(const char* staged, Index rows, const char* packed, float*
         "oneDNN could not run an integer gemm");
     return;
   }
-  if (rows == 1 && strip_ > 0) {
-    const auto* weights = reinterpret_cast<const float*>(packed);
-    for (Index at = 0; at < width_; at += strip_, weights += strip_stride_) {
-      loops().row_product(reinterpret_cast<const float*>(staged), {weights, strip_}, depth_,
-                          std::min(strip_, width_ - at), tile + at);
-    }
-    return;
-  }
+  const Index own = rows_for_loop(rows);
+  rows -= own;
   while (rows > 0) {
     const auto& [block, primitive] = *primitives_.lower_bound(rows);
     primitive->run(worker, {staged, packed, tile}, scratchpad);
     staged += block * row_bytes();
     tile += block * width_;
     rows -= block;
+  }
+  const auto* weights = reinterpret_cast<const float*>(packed);
+  for (Index at = 0; own > 0 && at < width_; at += strip_, weights += strip_stride_) {
+    loops().row_product(reinterpret_cast<const float*>(staged), own, {weights, strip_}, depth_,
+                        std::min(strip_, width_ - at), {tile + at, width_});
   }
 }
 

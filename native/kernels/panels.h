@@ -49,7 +49,7 @@ class Panels {
   Index width() const { return width_; }
   bool is_integer() const { return rows_dtype_ == DType::uint8 || rows_dtype_ == DType::int8; }
   // Of what multiplies this many rows.
-  const char* name(Index rows) const;
+  std::string name(Index rows) const;
   Index held_bytes() const { return primitives_.size() * Primitive::kHeldBytes; }
 
   // The left-hand side must first be staged, unless it is dense and already of this dtype.
@@ -89,6 +89,8 @@ class Panels {
   dnnl::primitive_desc describe(Method method, Index rows, const dnnl::memory::desc& weights) const;
   dnnl::memory::desc panel_layout(Method method, bool any) const;
   std::vector<Index> key(Index rows) const;
+  // How many of the last rows go through our loop.
+  Index rows_for_loop(Index rows) const;
   void add_primitive(Index rows);
   void fill(const char* data, char* pack) const;
   DType panel_dtype() const { return is_integer() ? DType::int8 : computed_; }
@@ -101,8 +103,8 @@ class Panels {
   Index depth_, packed_depth_, columns_, count_, width_;
   Method method_;
   dnnl::memory::desc layout_;
-  // If the panel is made of row-major strips this wide, a single row goes through a loop of ours,
-  // which takes 0.6 of the time that oneDNN's kernel does.
+  // If the panel is made of row-major strips this wide, a few rows go through a loop of ours.
+  // That takes 0.6 of oneDNN's time for one row, and draws level at about 32.
   Index strip_ = 0, strip_stride_ = 0;
   Index sums_offset_, panel_bytes_, scratchpad_bytes_ = 0;
   PrimitivePtr reorder_;                                      // null if the layout is plain

@@ -91,6 +91,7 @@ class Product final : public Kernel {
                     shape.depth, shape.columns);
     panels_->support(tiling_.last_rows());
     if (tiling_.row_blocks() > 1) panels_->support(Panels::kMostRows);
+    name_ = panels_->name(shape.rows);
     stages_x_ = shape.x.transposed || !panels_->takes_as_is(shape.x.dtype);
   }
 
@@ -102,7 +103,7 @@ class Product final : public Kernel {
     const auto pack = panels_ ? panels_->resident_pack(arguments[kY]) : nullptr;
     if (!pack && packs_only_residents_) return multiply_unpacked(tiling_, arguments);
     multiply_packed(arguments, pack.get());
-    return panels_->name(tiling_.shape().rows);
+    return name_.c_str();
   }
 
   Index scratch_bytes() const override {
@@ -196,6 +197,7 @@ class Product final : public Kernel {
   Tiling tiling_;
   bool packs_only_residents_, stages_x_ = false;
   std::optional<Panels> panels_;
+  std::string name_;
 };
 
 }  // namespace

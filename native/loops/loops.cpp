@@ -3,6 +3,8 @@
 #include "loops/loops.h"
 
 #include "loops/elementwise.h"
+#include "loops/gates.h"
+#include "loops/products.h"
 #include "loops/rows.h"
 #include "loops/tiles.h"
 

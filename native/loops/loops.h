@@ -107,8 +107,9 @@ struct Loops {
   void (*shuffle)(const float* source, const Shuffle* shuffles, Index count, float* out);
   // out = alpha * x + y, rounded once. out may be y.
   void (*axpy)(float alpha, Source x, Source y, Target out, Index count);
-  // out[columns] = x[depth] * y[depth, columns]
-  void (*row_product)(const float* x, Rows<const float> y, Index depth, Index columns, float* out);
+  // out[rows, columns] = x[rows, depth] * y[depth, columns]
+  void (*row_product)(const float* x, Index rows, Rows<const float> y, Index depth, Index columns,
+                      Rows<float> out);
   // out = tile + bias + residual, where either may be null. out may be the tile.
   void (*finish_tile)(Rows<const float> tile, const float* bias, Rows<const float> residual,
                       Rows<float> out, Index rows, Index columns);

@@ -49,6 +49,22 @@ def test_lstm_is_right_across_tiles_and_threads(everywhere, batch, width, dtype)
     everywhere.check("lstm", even, {"gate_order": "iofc"}, calls=1)
 
 
+@pytest.mark.parametrize("peepholes", [False, True])
+def test_every_number_of_running_sequences_is_right(everywhere, peepholes):
+    lengths = tuple(range(1, 20))
+    inputs = lstm_inputs((sum(lengths), 9), len(lengths), 53) | {"lengths": Shuffled(lengths)}
+    inputs |= {} if peepholes else {"peepholes": None}
+    everywhere.check("lstm", inputs, outputs=LSTM_OUTPUTS, resident=WEIGHTS, calls=1)
+
+
+def test_the_report_names_no_kernel_twice(server):
+    for batch in 1, 16, 32, 33:
+        inputs = sample(lstm_inputs((2, batch, 8), batch, 32), np.random.default_rng(0))
+        names = server.call("lstm", inputs)["kernels"][0]["impl"].split("+")
+        assert "kernelserve:lstm" in names
+        assert len(set(names)) == len(names)
+
+
 def test_a_long_sequence_does_not_drift(everywhere):
     everywhere.check("lstm", lstm_inputs((1100, 8), batch=1, width=32), calls=1)
 

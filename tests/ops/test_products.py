@@ -1,5 +1,6 @@
 """mul and matmul in floating point."""
 
+import numpy as np
 import pytest
 from hypothesis import strategies as st
 
@@ -78,6 +79,25 @@ def test_product_is_right_across_tiles(everywhere, m, k, n, dtype):
     everywhere.check("mul", plain, calls=1)
     everywhere.check("matmul", fused, {"activation": "swish"}, resident=["y"], calls=1)
     everywhere.check("matmul", turned, both, resident=["y"] * (m % 2), calls=1)
+
+
+@pytest.mark.parametrize("n", [16, 31, 48, 64, 88, 200])
+def test_few_rows_are_right_in_every_block_of_registers(everywhere, n):
+    for m in (*range(1, 19), 35, 144):
+        inputs = {"x": Normal((m, 37)), "y": Normal((37, n), spread=0.2)}
+        everywhere.check("matmul", inputs, resident=["y"], calls=1)
+
+
+def test_the_report_names_each_kernel_that_took_rows_once(server):
+    y = server.request("POST", "/v1/tensors", np.ones((64, 64), np.float32)).body["name"]
+
+    def impl(rows):
+        inputs = {"x": np.ones((rows, 64), np.float32), "y": {"ref": y}}
+        return server.call("matmul", inputs)["kernels"][0]["impl"]
+
+    assert impl(1) == impl(16) == "kernelserve:row_product"
+    assert "kernelserve" not in impl(32)
+    assert impl(33) == f"{impl(32)}+kernelserve:row_product"
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
