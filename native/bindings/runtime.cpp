@@ -2,6 +2,7 @@
 #include <deque>
 
 #include "bindings/bindings.h"
+#include "core/affinity.h"
 #include "core/onednn.h"
 #include "core/plan.h"
 #include "core/threads.h"
@@ -122,7 +123,9 @@ void bind_runtime(py::module_& module) {
   module.def("configure", [](int threads, Index pack_bytes) {
     set_thread_count(threads);
     set_pack_limit(pack_bytes);
+    keep_freed_memory();
   });
+  module.def("keep_workers_away", keep_workers_away);
   module.def("pack_stats", [] {
     const PackStats stats = pack_stats();
     return py::make_tuple(stats.count, stats.bytes, stats.packings);

@@ -8,6 +8,10 @@
 #include <new>
 #include <vector>
 
+#ifdef __GLIBC__
+#include <malloc.h>
+#endif
+
 namespace kernelserve {
 namespace {
 
@@ -102,6 +106,13 @@ Pool& pool() {
 }
 
 }  // namespace
+
+void keep_freed_memory() {
+#ifdef __GLIBC__
+  mallopt(M_MMAP_THRESHOLD, 4 * kMiB);
+  mallopt(M_TRIM_THRESHOLD, 8 * kMiB);
+#endif
+}
 
 Block::Block(Index bytes) : bytes_(bytes) {
   if (bytes < 0 || bytes > Index{1} << 60) throw std::bad_alloc();

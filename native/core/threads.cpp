@@ -11,6 +11,8 @@
 #include <utility>
 #include <vector>
 
+#include "core/affinity.h"
+
 #ifdef __SSE2__
 #include <immintrin.h>
 #endif
@@ -55,7 +57,9 @@ class Team {
  public:
   explicit Team(int size) : shares_(size) {
     for (int worker = 1; worker < size; ++worker) {
-      std::thread([this, worker] { serve(worker); }).detach();
+      std::thread thread([this, worker] { serve(worker); });
+      affinity_.add(thread);
+      thread.detach();
     }
   }
 
@@ -65,6 +69,7 @@ class Team {
   void resign() { leader_.unlock(); }
 
   void run(Index count, void (*task)(const void*, Index, int), const void* closure) {
+    affinity_.follow_leader();
     task_ = task;
     closure_ = closure;
     for (int worker = 0; worker < size(); ++worker) {
@@ -142,6 +147,7 @@ class Team {
   }
 
   std::vector<Share> shares_;
+  Affinity affinity_;
   std::mutex leader_, sleep_mutex_, failure_mutex_;
   std::exception_ptr failure_;
   std::condition_variable alarm_;

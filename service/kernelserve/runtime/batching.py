@@ -6,6 +6,7 @@ caller's NaN cannot reach another.
 
 from __future__ import annotations
 
+from array import array
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
@@ -103,7 +104,7 @@ def _fit_sequences(share: Share) -> bool:
         feed, _, data = given
         assert feed is not None
         lengths = np.frombuffer(data, NUMPY_DTYPES[share.binding.feeds[feed][0]]).tolist()
-    share.parts["lengths"] = (feed, (len(lengths),), np.array(lengths, np.int64).data.cast("B"))
+    share.parts["lengths"] = (feed, (len(lengths),), memoryview(array("q", lengths)).cast("B"))
     # Wrong lengths would shift the sequences of everyone behind.
     return min(lengths) >= 0 and sum(lengths) == shape[0]
 

@@ -14,6 +14,7 @@ from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from typing import Any, Generic, TypeVar
 
+from kernelserve import _native
 from kernelserve.errors import ServiceError
 
 from .messages import Caller
@@ -124,6 +125,7 @@ class Scheduler:
         return bool(dropped)
 
     def _serve(self) -> None:
+        _native.keep_workers_away()
         while True:
             outcomes = self._run_all(self._take())
             with suppress(RuntimeError):  # the loop has closed
