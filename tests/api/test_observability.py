@@ -38,6 +38,21 @@ def test_a_call_is_counted_and_timed(small):
     assert "1e-05" in {sample.labels.get("le") for sample in samples(small)}
 
 
+def test_a_call_falls_into_every_bucket_that_reaches_its_value(small):
+    def buckets(name, phase=None):
+        return {
+            float(sample.labels["le"]): sample.value
+            for sample in samples(small)
+            if sample.name == f"kernelserve_{name}_bucket" and sample.labels.get("phase") == phase
+        }
+
+    times, sizes = buckets("phase_seconds", "total"), buckets("batch_size")
+    seconds = small.call("add", ADD["inputs"])["timing"]["total_us"] / 1e6
+    assert buckets("phase_seconds", "total") == {le: n + (seconds <= le) for le, n in times.items()}
+    assert buckets("batch_size") == {le: n + 1 for le, n in sizes.items()}
+    assert list(sizes) == [1, 2, 4, 8, 16, 32, 64, 128, float("inf")]
+
+
 def test_callers_cannot_invent_labels(small):
     for path in ("/v1/ops/", "/v1/models/", "/v1/tensors/", "/", "/v2/models/"):
         small.request("POST", f"{path}invented", ADD)

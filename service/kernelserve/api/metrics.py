@@ -2,12 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
 from typing import TYPE_CHECKING
 
 import prometheus_client as prometheus
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    HistogramMetricFamily,
+    Metric,
+)
 from prometheus_client.registry import Collector
+from prometheus_client.utils import floatToGoString
 
 if TYPE_CHECKING:
     from .exchange import Exchange
@@ -20,46 +29,39 @@ _SECONDS = [float(f"{digits}e{power}") for power in range(-5, 2) for digits in (
 _BATCH_SIZES = [1 << power for power in range(8)]
 
 
+class _Histogram:
+    def __init__(self, bounds: Sequence[float]) -> None:
+        self._bounds = bounds
+        self._counts = [0] * (len(bounds) + 1)
+        self._sum = 0.0
+
+    def observe(self, value: float) -> None:
+        self._counts[bisect_left(self._bounds, value)] += 1
+        self._sum += value
+
+    def add_to(self, family: HistogramMetricFamily, *labels: str) -> None:
+        bounds = [*map(floatToGoString, self._bounds), "+Inf"]
+        buckets = list(zip(bounds, accumulate(self._counts), strict=True))
+        family.add_metric(labels, buckets, self._sum)
+
+
 class Metrics(Collector):
+    """Only the event loop counts, so it needs none of the locks in the library's own metrics."""
+
     def __init__(self, service: Service) -> None:
         self._service = service
-        prometheus.disable_created_metrics()  # type: ignore[no-untyped-call]
-        self._registry = registry = prometheus.CollectorRegistry()
-        self._requests = prometheus.Counter(
-            "kernelserve_requests",
-            "Requests answered",
-            ["route", "target", "status"],
-            registry=registry,
-        )
-        self._errors = prometheus.Counter(
-            "kernelserve_errors", "Requests refused", ["code"], registry=registry
-        )
-        phases = prometheus.Histogram(
-            "kernelserve_phase_seconds",
-            "Time in each phase of a request that computed",
-            ["phase"],
-            buckets=_SECONDS,
-            registry=registry,
-        )
-        self._batch_size = prometheus.Histogram(
-            "kernelserve_batch_size",
-            "Requests in the batch that a request ran in",
-            buckets=_BATCH_SIZES,
-            registry=registry,
-        )
-        # Finding a child by its labels costs more than using it.
-        self._phases = [phases.labels(phase) for phase in PHASES]
-        self._counters: dict[tuple[str, str, int], prometheus.Counter] = {}
-        registry.register(self)
-        prometheus.ProcessCollector(registry=registry)
+        self._requests = Counter[tuple[str, str, int]]()
+        self._errors = Counter[str]()
+        self._phases = [_Histogram(_SECONDS) for _ in PHASES]
+        self._batch_size = _Histogram(_BATCH_SIZES)
+        self._registry = prometheus.CollectorRegistry()
+        self._registry.register(self)
+        prometheus.ProcessCollector(registry=self._registry)
 
     def record(self, exchange: Exchange) -> None:
-        labels = (exchange.route, exchange.target, exchange.status)
-        if labels not in self._counters:
-            self._counters[labels] = self._requests.labels(*labels)
-        self._counters[labels].inc()
+        self._requests[exchange.route, exchange.target, exchange.status] += 1
         if exchange.error:
-            self._errors.labels(exchange.error.code).inc()
+            self._errors[exchange.error.code] += 1
         elif exchange.phases:
             for histogram, nanoseconds in zip(self._phases, exchange.phases, strict=True):
                 histogram.observe(nanoseconds / 1e9)
@@ -69,6 +71,32 @@ class Metrics(Collector):
         return prometheus.generate_latest(self._registry)
 
     def collect(self) -> Iterator[Metric]:
+        yield from self._recorded()
+        yield from self._current()
+
+    def _recorded(self) -> list[Metric]:
+        requests = CounterMetricFamily(
+            "kernelserve_requests", "Requests answered", labels=["route", "target", "status"]
+        )
+        for (route, target, status), count in self._requests.items():
+            requests.add_metric([route, target, str(status)], count)
+        errors = CounterMetricFamily("kernelserve_errors", "Requests refused", labels=["code"])
+        for code, count in self._errors.items():
+            errors.add_metric([code], count)
+        phases = HistogramMetricFamily(
+            "kernelserve_phase_seconds",
+            "Time in each phase of a request that computed",
+            labels=["phase"],
+        )
+        for phase, histogram in zip(PHASES, self._phases, strict=True):
+            histogram.add_to(phases, phase)
+        batch_size = HistogramMetricFamily(
+            "kernelserve_batch_size", "Requests in the batch that a request ran in"
+        )
+        self._batch_size.add_to(batch_size)
+        return [requests, errors, phases, batch_size]
+
+    def _current(self) -> Iterator[Metric]:
         """What the service and the engine count for themselves, read when scraped."""
         service, engine = self._service, self._service.engine
         cache, store = engine.cache_stats(), engine.store_stats()
