@@ -26,6 +26,7 @@ from kernelserve.errors import ServiceError
 from kernelserve.settings import Settings
 from kernelserve_client._wire import dump_json
 
+from .sockets import fit_send_buffer
 from .stream import Buffer, Stream
 
 _log = logging.getLogger(__name__)
@@ -53,6 +54,7 @@ class Connection(Stream):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         super().connection_made(transport)
+        fit_send_buffer(transport)
         self._server.connections.add(self)
         task = asyncio.create_task(self._serve())
         self._server.tasks.add(task)

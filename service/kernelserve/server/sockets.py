@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import ipaddress
 import socket
@@ -13,6 +14,9 @@ from kernelserve.errors import StartupError
 from kernelserve.settings import Settings
 
 BACKLOG = 2048
+# Linux lets a TCP send buffer grow to 4 MiB, for long links, and gives a Unix socket 208 KiB. In
+# between, the two ends of a local connection copy a large reply at once and through the cache.
+_LOCAL_SEND_BUFFER = 512 << 10
 
 
 def bind_tcp(settings: Settings) -> socket.socket:
@@ -33,6 +37,15 @@ def bind_tcp(settings: Settings) -> socket.socket:
 
 def is_loopback(address: str) -> bool:
     return ipaddress.ip_address(address).is_loopback
+
+
+def fit_send_buffer(transport: asyncio.BaseTransport) -> None:
+    """For a caller on this host. A remote one keeps the size that follows its link."""
+    peer = transport.get_extra_info("peername")
+    if not isinstance(peer, tuple) or is_loopback(peer[0]):
+        with contextlib.suppress(OSError):  # it has left already
+            connection = transport.get_extra_info("socket")
+            connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _LOCAL_SEND_BUFFER)
 
 
 def url_of(listener: socket.socket, tls: bool) -> str:
