@@ -23,6 +23,25 @@ def stopwatch(call: Callable[[], Any]) -> Timed:
     return timed
 
 
+def paused(timed: Timed, seconds: float) -> Timed:
+    def after_a_pause() -> tuple[float, Any]:
+        time.sleep(seconds)
+        return timed()
+
+    return after_a_pause
+
+
+def time_between(timed: Timed) -> Timed:
+    """Times the part of each call that `timed` leaves out."""
+    whole = stopwatch(timed)
+
+    def rest() -> tuple[float, Any]:
+        total, (counted, result) = whole()
+        return total - counted, result
+
+    return rest
+
+
 def sample(timed: Timed, seconds: float) -> list[float]:
     """One turn: call for `seconds`, once threads and caches have been woken by untimed calls."""
     _repeat(timed, seconds * WARM_UP_SHARE, 1)

@@ -13,7 +13,7 @@ import numpy as np
 
 from benchmarks import environments, reference
 from benchmarks.processes import Process
-from benchmarks.timing import Timed, sample
+from benchmarks.timing import Timed, paused, sample
 
 # The ways in which a peer can be set up for one job. None at all means that it lacks the operator.
 Variants = dict[str, Callable[[], Timed]]
@@ -36,8 +36,9 @@ class Worker(Process):
         """Checks and times each of `variants(job)`, keeps the fastest and returns its name."""
         return self._ask("tune", variants, job, wanted, seconds)
 
-    def sample(self, seconds: float) -> list[float]:
-        return self._ask("sample", seconds)
+    def sample(self, seconds: float, pause: float = 0) -> list[float]:
+        """Times the variant that was kept, sleeping for `pause` seconds before each call."""
+        return self._ask("sample", seconds, pause)
 
     def versions(self, *packages: str) -> dict[str, str]:
         return self._ask("versions", *packages)
@@ -72,9 +73,9 @@ class _FarEnd:
         self._fastest = variants[best]()
         return best
 
-    def sample(self, seconds: float) -> list[float]:
+    def sample(self, seconds: float, pause: float) -> list[float]:
         assert self._fastest is not None
-        return sample(self._fastest, seconds)
+        return sample(paused(self._fastest, pause) if pause else self._fastest, seconds)
 
     def versions(self, *packages: str) -> dict[str, str]:
         return {package: importlib.metadata.version(package) for package in packages}

@@ -1,19 +1,24 @@
 """The server's compute time, against three libraries in process."""
 
-from statistics import geometric_mean
+from collections.abc import Collection
+from functools import partial
+from statistics import geometric_mean, median
 
 from benchmarks import reference
 from benchmarks.back_to_back import back_to_back
-from benchmarks.bench import OURS, Bench, checked
-from benchmarks.report import Results, Section, at_least, times, timings
+from benchmarks.bench import OURS, TRIAL_SECONDS, Bench, Contender, checked
+from benchmarks.report import Results, Row, Section, at_least, number, times, timings
+from benchmarks.timing import sample, time_between
 
 METHOD = """
     The server's reported `compute_us`, against a call in each peer's own process, in float32.
     The peers are called in a loop, so their data stays in the CPU's caches. kernelserve is timed
     twice, with all inputs resident: back to back like them, as repeated steps of one request; and
-    with a request for each call, whose result is sent back before the next. Each peer runs in the
-    fastest of its set-ups for the row, with packed weights and a reused output where it has them.
-    A dash marks a peer that lacks the operator. Speed is the fastest peer's time over ours.
+    with a request for each call, whose result is sent back before the next. To show what that gap
+    costs any kernel, the peers are also timed with a sleep as long as it before each call; this
+    counts towards no target. Each peer runs in the fastest of its set-ups for the row, with packed
+    weights and a reused output where it has them. A dash marks a peer that lacks the operator.
+    Speed is the fastest peer's time over ours.
 """
 WAYS = {"back to back": f"{OURS}, back to back", "a request each": f"{OURS}, a request each"}
 TURN_SECONDS = 0.15
@@ -24,6 +29,7 @@ PEERS = {
     "OpenVINO": ("openvino", "openvino"),
     "PyTorch": ("pytorch", "torch"),
 }
+PAUSED_PEERS = {name: f"{name}, paused" for name in PEERS}
 # PyTorch's tuning guide advises bound OpenMP threads and an allocator that keeps freed memory.
 PYTORCH_TUNING = {
     "OMP_PROC_BIND": "CLOSE",
@@ -43,6 +49,7 @@ def run(bench: Bench) -> Section | None:
     server = bench.serve()
 
     results: Results = {}
+    gaps: dict[str, float] = {}
     for job in bench.jobs(selected):
         case = job.case
         wanted = reference.expected(case.op, job.arrays, **case.attrs)
@@ -51,27 +58,20 @@ def run(bench: Bench) -> Section | None:
             WAYS["back to back"]: back_to_back(server, job, wanted),
             WAYS["a request each"]: checked(case.name, timed, wanted, server),
         }
+        with bench.alone(server):
+            gaps[case.name] = gap = median(sample(time_between(timed), TRIAL_SECONDS))
         for name, (module, _) in PEERS.items():
             variants = f"benchmarks.peers.{module}:variants"
             if peer := bench.tuned(variants, job, wanted, workers[name]):
                 contenders[name] = peer
+                turn = partial(workers[name].sample, pause=gap / 1e6)
+                contenders[PAUSED_PEERS[name]] = Contender(turn, peer.processes)
         results[case.name] = bench.compare(case.name, contenders, TURN_SECONDS)
-    return _section(results)
+    return _section(results, gaps)
 
 
-def _section(results: Results) -> Section:
-    speeds = {
-        way: {
-            row: min(series[name].median for name in PEERS if name in series) / series[ours].median
-            for row, series in results.items()
-        }
-        for way, ours in WAYS.items()
-    }
-    ratios = [
-        {"Kernel": row} | {f"Speed, {way}": times(speeds[way][row]) for way in WAYS}
-        for row in results
-    ]
-    rows = [{"Kernel": row, **timings(series)} for row, series in results.items()]
+def _section(results: Results, gaps: dict[str, float]) -> Section:
+    speeds = {way: _speeds(results, ours, PEERS) for way, ours in WAYS.items()}
     targets = []
     for way, by_row in speeds.items():
         worst, mean = min(by_row, key=by_row.__getitem__), geometric_mean(by_row.values())
@@ -79,4 +79,38 @@ def _section(results: Results) -> Section:
             at_least(f"Kernels, {way}: speed against the fastest peer, geometric mean", mean, 1),
             at_least(f"Kernels, {way}: the slowest row, {worst}", by_row[worst], 0.85),
         ]
-    return Section("Kernel time", METHOD, [ratios, rows], targets, results)
+    speeds["a request each, peers paused"] = _speeds(
+        results, WAYS["a request each"], PAUSED_PEERS.values()
+    )
+    looped = _only(results, [*WAYS.values(), *PEERS])
+    tables = [
+        _ratios(speeds),
+        [{"Kernel": row, **timings(series)} for row, series in looped.items()],
+        [
+            {"Kernel": row, "Pause": number(gaps[row]), **timings(series)}
+            for row, series in _only(results, PAUSED_PEERS.values()).items()
+        ],
+    ]
+    return Section("Kernel time", METHOD, tables, targets, looped)
+
+
+def _only(results: Results, names: Collection[str]) -> Results:
+    return {
+        row: {name: series[name] for name in names if name in series}
+        for row, series in results.items()
+    }
+
+
+def _speeds(results: Results, ours: str, peers: Collection[str]) -> dict[str, float]:
+    return {
+        row: min(one.median for one in series.values()) / results[row][ours].median
+        for row, series in _only(results, peers).items()
+    }
+
+
+def _ratios(speeds: dict[str, dict[str, float]]) -> list[Row]:
+    rows: dict[str, Row] = {}
+    for way, by_row in speeds.items():
+        for row, speed in (by_row | {"Geometric mean": geometric_mean(by_row.values())}).items():
+            rows.setdefault(row, {"Kernel": row})[f"Speed, {way}"] = times(speed)
+    return list(rows.values())
