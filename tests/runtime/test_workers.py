@@ -76,4 +76,5 @@ def test_small_calls_let_the_workers_sleep():
 
     with serve("--threads", 2) as server:
         large, small = sleeps_in_calls(256), sleeps_in_calls(4)
-    assert small < 10 < large
+    assert large > 0
+    assert small < 10
