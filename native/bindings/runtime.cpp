@@ -126,7 +126,6 @@ void bind_runtime(py::module_& module) {
     keep_freed_memory();
   });
   module.def("keep_workers_away", keep_workers_away);
-  module.def("rouse_workers", rouse_workers);
   module.def("pack_stats", [] {
     const PackStats stats = pack_stats();
     return py::make_tuple(stats.count, stats.bytes, stats.packings);

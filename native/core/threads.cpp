@@ -65,22 +65,11 @@ class Team {
 
   int size() const { return static_cast<int>(shares_.size()); }
 
-  void lead() {
-    leader_.lock();
-    was_needed_.store(false, std::memory_order_relaxed);
-  }
+  void lead() { leader_.lock(); }
   void resign() { leader_.unlock(); }
-
-  // A round that is never open, so a worker finds nothing in it and starts its wait afresh.
-  void rouse() {
-    if (!was_needed_ || !asleep_) return;
-    state_ += kRound;
-    wake_sleepers();
-  }
 
   void run(Index count, void (*task)(const void*, Index, int), const void* closure) {
     affinity_.follow_leader();
-    was_needed_.store(true, std::memory_order_relaxed);
     task_ = task;
     closure_ = closure;
     for (int worker = 0; worker < size(); ++worker) {
@@ -166,7 +155,6 @@ class Team {
   void (*task_)(const void*, Index, int) = nullptr;
   const void* closure_ = nullptr;
   alignas(kCacheLine) std::atomic<bool> asleep_{false};
-  std::atomic<bool> was_needed_{false};  // by the last plan
 };
 
 // Never destroyed: its threads run until the process ends.
@@ -186,8 +174,6 @@ void set_thread_count(int count) {
 }
 
 int thread_count() { return the_team().size(); }
-
-void rouse_workers() { the_team().rouse(); }
 
 Leadership::Leadership() : float_mode_(flush_subnormals()) { the_team().lead(); }
 

@@ -14,10 +14,6 @@ namespace kernelserve {
 void set_thread_count(int count);
 int thread_count();
 
-// Says that a plan is about to run, so that workers wake while it is looked up, and not while it
-// runs. They sleep on if the last plan had no use for them. Any thread may call this.
-void rouse_workers();
-
 // Makes this thread the leader until dropped; there is one at a time.
 class Leadership {
  public:

@@ -76,7 +76,6 @@ class Engine:
         started = perf_counter()
         if replayed := self._ledger.replay(caller):
             return replayed
-        _native.rouse_workers()
         binding, recipe = self._bind(request)
         plan, cache = self._cache.find(recipe), "hit"
         if plan is None:

@@ -1,11 +1,8 @@
-"""Where the kernel's workers may run and when they wake, as the system reports it."""
+"""Which CPUs the kernel's workers may use, as the system reports it."""
 
 import contextlib
 import os
-import re
 import sys
-import time
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -34,17 +31,6 @@ def confined_threads(server):
     return sum(cpus != CPUS for cpus in allowed)
 
 
-def sleeps(server):
-    """How often the threads other than the event loop have gone to sleep."""
-    threads = Path(f"/proc/{server.process.pid}/task").iterdir()
-    texts = [
-        (each / "status").read_text() for each in threads if int(each.name) != server.process.pid
-    ]
-    return sum(
-        int(re.search(r"^voluntary_ctxt_switches:\s*(\d+)", text, re.M)[1]) for text in texts
-    )
-
-
 def multiply(server, size):
     ones = np.ones((size, size), np.float32)
     assert (server.call("matmul", {"x": ones, "y": ones})["outputs"]["out"] == size).all()
@@ -64,17 +50,3 @@ def test_a_team_that_does_not_match_the_cpus_is_left_to_the_system(threads):
     with serve("--threads", threads, program=ON_TWO_CPUS) as server:
         multiply(server, 768)
         assert confined_threads(server) == 0
-
-
-def test_small_calls_let_the_workers_sleep():
-    def sleeps_in_calls(size):
-        before = sleeps(server)
-        for _ in range(40):
-            multiply(server, size)
-            time.sleep(0.005)
-        return sleeps(server) - before
-
-    with serve("--threads", 2) as server:
-        large, small = sleeps_in_calls(256), sleeps_in_calls(4)
-    assert large > 0
-    assert small < 10
