@@ -126,6 +126,7 @@ void bind_runtime(py::module_& module) {
     keep_freed_memory();
   });
   module.def("keep_workers_away", keep_workers_away);
+  module.def("release_freed_memory", release_freed_memory);
   module.def("pack_stats", [] {
     const PackStats stats = pack_stats();
     return py::make_tuple(stats.count, stats.bytes, stats.packings);

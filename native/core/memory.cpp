@@ -114,6 +114,12 @@ void keep_freed_memory() {
 #endif
 }
 
+void release_freed_memory() {
+#ifdef __GLIBC__
+  malloc_trim(0);
+#endif
+}
+
 Block::Block(Index bytes) : bytes_(bytes) {
   if (bytes < 0 || bytes > Index{1} << 60) throw std::bad_alloc();
   if (!from_malloc(bytes)) {

@@ -13,6 +13,10 @@ from .plan import Plan
 from .planner import build_plan
 from .recipe import Recipe
 
+# Evicted plans leave holes in the heap that later ones do not quite fit. Giving those back
+# takes about as long as building a few plans.
+_EVICTIONS_PER_RELEASE = 256
+
 
 class PlanCache:
     def __init__(self, max_entries: int, max_bytes: int, limits: Limits) -> None:
@@ -40,6 +44,8 @@ class PlanCache:
             while len(self._plans) > self._max_entries or self._bytes > self._max_bytes:
                 self._bytes -= self._plans.popitem(last=False)[1].held_bytes
                 self._evictions += 1
+                if self._evictions % _EVICTIONS_PER_RELEASE == 0:
+                    _native.release_freed_memory()
         return plan
 
     def clear(self) -> None:
