@@ -82,14 +82,21 @@ class Pool {
     const std::lock_guard lock(mutex_);
     idle_.push_back({data, bytes});
     idle_bytes_ += bytes;
-    while (idle_bytes_ > kMostBytesKept || idle_.size() > kMostBlocksKept) {
-      munmap(idle_.front().data, idle_.front().bytes);
-      idle_bytes_ -= idle_.front().bytes;
-      idle_.erase(idle_.begin());
-    }
+    while (idle_bytes_ > kMostBytesKept || idle_.size() > kMostBlocksKept) drop_oldest();
+  }
+
+  void clear() {
+    const std::lock_guard lock(mutex_);
+    while (!idle_.empty()) drop_oldest();
   }
 
  private:
+  void drop_oldest() {
+    munmap(idle_.front().data, idle_.front().bytes);
+    idle_bytes_ -= idle_.front().bytes;
+    idle_.erase(idle_.begin());
+  }
+
   struct Idle {
     void* data;
     Index bytes;
@@ -115,6 +122,7 @@ void keep_freed_memory() {
 }
 
 void release_freed_memory() {
+  pool().clear();
 #ifdef __GLIBC__
   malloc_trim(0);
 #endif

@@ -10,7 +10,7 @@ constexpr Index kCacheLine = 64;
 // Makes malloc hold on to a few megabytes. Left alone it returns whatever exceeds 128 KiB to the
 // system, and the bodies of each burst of requests then fault their pages in again.
 void keep_freed_memory();
-// Returns every free page to the system, those in the middle of malloc's heap too.
+// Returns every free page to the system: the pool's, and those in the middle of malloc's heap.
 void release_freed_memory();
 
 // Uninitialised bytes, aligned to a cache line, that go back to the pool when dropped.

@@ -13,8 +13,8 @@ from .plan import Plan
 from .planner import build_plan
 from .recipe import Recipe
 
-# Evicted plans leave holes in the heap that later ones do not quite fit. Giving those back
-# takes about as long as building a few plans.
+# While shapes keep changing, evicted plans leave holes in the heap and the pool gathers blocks of
+# sizes that are no longer asked for. Giving both back takes about as long as building a few plans.
 _EVICTIONS_PER_RELEASE = 256
 
 
