@@ -9,17 +9,18 @@ import numpy as np
 
 from benchmarks import LOOPBACK, reference
 from benchmarks.bench import Contender
-from benchmarks.peers import Job
+from benchmarks.cases import Case
 from benchmarks.server import Server
 from benchmarks.timing import WARM_UP_SHARE
 
 FEWEST_STEPS, MOST_STEPS = 4, 2000
 
 
-def back_to_back(server: Server, job: Job, wanted: np.ndarray) -> Contender:
+def back_to_back(
+    server: Server, case: Case, residents: dict[str, Any], wanted: np.ndarray
+) -> Contender:
     """Each sample is one step's `compute_us`. It speaks HTTP, as the SDK skips unused results."""
-    case = job.case
-    inputs = {name: {"ref": each.name} for name, each in server.resident(job.arrays).items()}
+    inputs = {name: {"ref": each.name} for name, each in residents.items()}
 
     def run(count: int) -> list[float]:
         steps = [

@@ -53,9 +53,10 @@ def run(bench: Bench) -> Section | None:
     for job in bench.jobs(selected):
         case = job.case
         wanted = reference.expected(case.op, job.arrays, **case.attrs)
-        timed = server.compute_time(case.op, server.resident(job.arrays), case.attrs, case.output)
+        residents = server.resident(job.arrays)
+        timed = server.compute_time(case.op, residents, case.attrs, case.output)
         contenders = {
-            WAYS["back to back"]: back_to_back(server, job, wanted),
+            WAYS["back to back"]: back_to_back(server, case, residents, wanted),
             WAYS["a request each"]: checked(case.name, timed, wanted, server),
         }
         with bench.alone(server):

@@ -73,8 +73,8 @@ void multiply_rows(const float* x, Index rows, Rows<const float> y, Index depth,
 // Blocks are even, since a last one of a row or two would wait for its weights.
 void row_product(const float* x, Index rows, Rows<const float> y, Index depth, Index columns,
                  Rows<float> out) {
-  for (Index blocks = (rows + kBlockRows - 1) / kBlockRows; blocks > 0; --blocks) {
-    const Index size = (rows + blocks - 1) / blocks;
+  for (Index blocks = ceil_div(rows, kBlockRows); blocks > 0; --blocks) {
+    const Index size = ceil_div(rows, blocks);
     multiply_rows(x, size, y, depth, columns, out);
     x += size * depth;
     out.data += size * out.stride;

@@ -16,6 +16,7 @@ from ops.strategies import (
     some_of,
 )
 from ops.values import ACTIVATIONS, Normal
+from runtime.support import constant
 
 DTYPES = ["float32", "bfloat16"]
 
@@ -89,10 +90,10 @@ def test_few_rows_are_right_in_every_block_of_registers(everywhere, n):
 
 
 def test_the_report_names_each_kernel_that_took_rows_once(server):
-    y = server.request("POST", "/v1/tensors", np.ones((64, 64), np.float32)).body["name"]
+    y = constant(server, np.ones((64, 64), np.float32))
 
     def impl(rows):
-        inputs = {"x": np.ones((rows, 64), np.float32), "y": {"ref": y}}
+        inputs = {"x": np.ones((rows, 64), np.float32), "y": y}
         return server.call("matmul", inputs)["kernels"][0]["impl"]
 
     assert impl(1) == impl(16) == "kernelserve:row_product"

@@ -96,11 +96,12 @@ def _parse(
 
 def _load_counted(body: Body, sent_as: bytes, settings: Settings) -> Any:
     """Count before building: a byte of body can become sixty bytes of Python objects."""
-    limit = settings.max_list_entries
+    limit, outlined = settings.max_list_entries, None
     if sent_as is MSGPACK:
         with contextlib.suppress(_wire.Unreadable):  # refuse endless nesting without a long count
             _parse(bytes(body[: 1 << 16]), MSGPACK, settings.max_nesting)
-        entries = _wire.outline(body, limit).entries
+        outlined = _wire.outline(body, limit)
+        entries = outlined.entries
     else:
         blocks = (bytes(body[at : at + _FEW_BYTES]) for at in range(0, len(body), _FEW_BYTES))
         entries = sum(block.count(mark) for block in blocks for mark in (b",", b"[", b"{"))
@@ -110,7 +111,7 @@ def _load_counted(body: Body, sent_as: bytes, settings: Settings) -> Any:
             f"the body's lists and maps hold more than {limit} entries (max_list_entries); "
             "send large tensors as binary data",
         )
-    return _load(body, sent_as, settings.max_nesting)
+    return _load(body, sent_as, settings.max_nesting, outlined)
 
 
 def _too_deep(limit: int) -> ServiceError:
