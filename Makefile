@@ -12,8 +12,8 @@ NATIVE := $(wildcard native/*/*.cpp native/*/*.h)
 INSTALL = $(BIN)/pip install --quiet --no-build-isolation -C build-dir=$(VENV)/build $(BUILD_OPTIONS) -e
 export PATH := $(BIN):$(abspath build/tools/bin):$(PATH)
 
-.PHONY: serve demo test test-examples test-packaging test-deploy test-sanitized test-onednn-current
-.PHONY: lint format docs bench soak image clean
+.PHONY: serve demo test test-examples test-compatibility test-packaging test-deploy
+.PHONY: test-sanitized test-onednn-current lint format docs bench soak image clean
 
 serve: $(VENV)/.built
 	$(BIN)/kernelserve serve $(ARGS)
@@ -26,6 +26,9 @@ test: $(VENV)/.built $(VENV)/.extra-test
 
 test-examples: $(VENV)/.built $(VENV)/.extra-test $(VENV)/.extra-examples
 	$(BIN)/pytest -m examples $(ARGS)
+
+test-compatibility: $(VENV)/.built $(VENV)/.extra-test $(VENV)/.extra-examples
+	$(BIN)/pytest -m compatibility tests/compatibility $(ARGS)
 
 test-packaging: $(VENV)/.built $(VENV)/.extra-test
 	$(BIN)/pytest -m packaging tests/packaging $(ARGS)
