@@ -61,16 +61,11 @@ bool is_optimized(const dnnl::primitive_desc_base& descriptor) {
   return descriptor && std::string(descriptor.impl_info_str()).find("ref") == std::string::npos;
 }
 
-bool has_native_bfloat16() {
-  static const bool native = [] {
-    const SingleThreaded single_threaded;
-    const auto operand = dense_matrix(64, 64, DType::bfloat16);
-    return is_optimized(dnnl::matmul::primitive_desc(cpu_engine(), operand, operand,
-                                                     dense_matrix(64, 64, DType::float32),
-                                                     own_scratchpad(), /*allow_empty=*/true));
-  }();
-  return native;
-}
+// On older AVX-512 CPUs oneDNN emulates the instructions. That is slower than float32, and turns
+// infinity into NaN.
+bool has_native_bfloat16() { return isa_includes(dnnl::cpu_isa::avx512_core_bf16); }
+
+bool has_amx() { return isa_includes(dnnl::cpu_isa::avx512_core_amx); }
 
 // AVX2-VNNI does not count: some of oneDNN's products ignore it, and saturate.
 bool has_vnni() { return isa_includes(dnnl::cpu_isa::avx512_core_vnni); }

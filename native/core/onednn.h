@@ -21,6 +21,7 @@ dnnl::primitive_attr own_scratchpad();
 // Whether the descriptor exists and is not one of oneDNN's slow reference implementations.
 bool is_optimized(const dnnl::primitive_desc_base& descriptor);
 bool has_native_bfloat16();
+bool has_amx();
 bool has_vnni();
 std::string onednn_version();
 std::string onednn_isa();

@@ -26,6 +26,12 @@ bool prefers_inner_product() {
   return prefers;
 }
 
+// How many elements of a row one instruction takes: 4 bytes, or 64 with AMX. oneDNN may read a last
+// group past the end of the row, where another caller's NaN would survive being multiplied by zero.
+Index depth_step(DType computed) {
+  return computed == DType::float32 ? 1 : (has_amx() ? 64 : 4) / item_size(computed);
+}
+
 }  // namespace
 
 Panels::Panels(DType rows_dtype, PanelSource source, Index depth, Index columns, Index width)
@@ -36,7 +42,8 @@ Panels::Panels(DType rows_dtype, PanelSource source, Index depth, Index columns,
                                                        : DType::float32;
   // Without VNNI, neighbouring products are first added in 16 bits, where they can saturate.
   // A zero after every element leaves each product alone in its pair.
-  packed_depth_ = is_integer() && !has_vnni() ? 2 * depth : depth;
+  spacing_ = is_integer() && !has_vnni() ? 2 : 1;
+  packed_depth_ = round_up(spacing_ * depth, depth_step(computed_));
 
   // Four AVX-512 vectors fill that kernel's registers; the AVX2 kernel works in blocks of 24.
   const bool inner_product = computed_ == DType::float32 && prefers_inner_product();

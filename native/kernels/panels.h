@@ -52,8 +52,11 @@ class Panels {
   std::string name(Index rows) const;
   Index held_bytes() const { return primitives_.size() * Primitive::kHeldBytes; }
 
-  // The left-hand side must first be staged, unless it is dense and already of this dtype.
-  bool takes_as_is(DType dtype) const { return !is_integer() && dtype == computed_; }
+  // The left-hand side must first be staged, unless it is dense, of this dtype and needs no
+  // padding.
+  bool takes_as_is(DType dtype) const {
+    return !is_integer() && dtype == computed_ && packed_depth_ == depth_;
+  }
   Index row_bytes() const { return packed_depth_ * item_size(computed_); }
   // `sums` gets each row's sum if the product is an integer one and it is not null.
   void stage(Source from, Strides strides, Index rows, char* to, std::int32_t* sums) const;
@@ -100,7 +103,8 @@ class Panels {
 
   DType rows_dtype_, computed_;
   PanelSource source_;
-  Index depth_, packed_depth_, columns_, count_, width_;
+  Index depth_, columns_, count_, width_;
+  Index spacing_, packed_depth_;  // of the elements along the depth, and with all the zeros
   Method method_;
   dnnl::memory::desc layout_;
   // If the panel is made of row-major strips this wide, a few rows go through a loop of ours.

@@ -8,8 +8,12 @@
 namespace kernelserve {
 
 void Panels::stage(Source from, Strides strides, Index rows, char* to, std::int32_t* sums) const {
+  const Index filled = spacing_ * depth_ * item_size(computed_);
+  for (Index row = 0; filled < row_bytes() && row < rows; ++row) {
+    std::memset(to + row * row_bytes() + filled, 0, row_bytes() - filled);
+  }
   if (!is_integer()) {
-    convert_matrix(from, strides, {computed_, to}, depth_, rows, depth_);
+    convert_matrix(from, strides, {computed_, to}, packed_depth_, rows, depth_);
     return;
   }
   copy_matrix(from, strides, to, {packed_depth_, 1}, rows, depth_);
@@ -21,7 +25,7 @@ void Panels::stage(Source from, Strides strides, Index rows, char* to, std::int3
     }
     if (sums) sums[row] = std::accumulate(bytes, bytes + depth, 0);
     // Spreads the row out from its end, a piece at a time, with a zero after every element.
-    for (Index end = packed_depth_ == depth ? 0 : depth; end > 0;) {
+    for (Index end = spacing_ == 1 ? 0 : depth; end > 0;) {
       std::uint16_t pairs[256];
       const Index size = std::min<Index>(end, std::size(pairs));
       end -= size;
@@ -56,9 +60,9 @@ Index Panels::pack_room_bytes() const {
 void Panels::pack(const char* data, Index panel, char* to, char* room, int worker) const {
   const Source matrix = Source{source_.dtype, data} + panel / count_ * depth_ * columns_;
   const Target dense{panel_dtype(), reorder_ ? room : to};
-  const Index row_stride = packed_depth_ / depth_ * width_;
+  const Index row_stride = spacing_ * width_;
   const bool has_padding = (panel % count_ + 1) * width_ > columns_;
-  if (has_padding || row_stride != width_) {
+  if (has_padding || packed_depth_ != depth_) {
     std::memset(dense.data, 0, packed_depth_ * width_ * item_size(dense.dtype));
   }
   for_each_run(panel % count_, [&](Index from, Index at, Index size) {

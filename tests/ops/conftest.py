@@ -6,8 +6,11 @@ from harness import serve
 from ops.checks import Operators
 from ops.strategies import DEEP_EXAMPLES
 
-# AVX2 has neither VNNI nor bfloat16. Five threads split most problems unevenly.
+# Skylake and AVX2 have neither VNNI nor bfloat16, and Cascade Lake has only the first.
+# Five threads split most problems unevenly.
 OTHER_PATHS = {
+    "cascade lake": ([], {"ONEDNN_MAX_CPU_ISA": "AVX512_CORE_VNNI"}),
+    "skylake": ([], {"ONEDNN_MAX_CPU_ISA": "AVX512_CORE"}),
     "avx2": ([], {"ONEDNN_MAX_CPU_ISA": "AVX2", "KERNELSERVE_ISA": "avx2"}),
     "baseline": ([], {"ONEDNN_MAX_CPU_ISA": "SSE41", "KERNELSERVE_ISA": "baseline"}),
     "1 thread": (["--threads", "1"], {}),
