@@ -1,4 +1,5 @@
-// LayerNorm: oneDNN's primitive on blocks of rows, and our loops for wide rows and the gradient.
+// LayerNorm: oneDNN's primitive on blocks of rows, and our loops for the gradient and for rows
+// that are wide or nearly constant.
 
 #include "core/onednn.h"
 #include "core/threads.h"
@@ -10,6 +11,18 @@ namespace {
 
 // Blocks this large hide the cost of calling a primitive, and are widened within the L2 cache.
 constexpr Index kBlockElements = 16384;
+
+// One row by our loop. `out` has no data if it is not wanted.
+Moments normalize_row(const Arguments& arguments, Source x, Target out, Index row, Index columns,
+                      float epsilon, float* room) {
+  const Index at = row * columns;
+  float* result = out.data ? floats_for(out + at, room) : room;
+  const Moments moments =
+      loops().layer_norm(as_floats(x + at, columns, room), arguments.floats_or_null(1),
+                         arguments.floats_or_null(2), result, columns, epsilon);
+  if (out.data) store_floats(result, out + at, columns);
+  return moments;
+}
 
 class LayerNorm final : public Kernel {
  public:
@@ -47,12 +60,21 @@ class LayerNorm final : public Kernel {
       const Source from = dtype_ == computed_ ? x + at : room;
       const Target to = out.data && out_ == computed_ ? out + at : room;
       float* unwanted = statistics.of<float>(worker);
+      float* means = mean.data ? static_cast<float*>(mean.data) + row : unwanted;
+      float* variances =
+          variance.data ? static_cast<float*>(variance.data) + row : unwanted + block_rows_;
       (rows == block_rows_ ? whole_ : last_)
-          ->run(worker,
-                {from.data, to.data, mean.data ? (mean + row).data : unwanted,
-                 variance.data ? (variance + row).data : unwanted + block_rows_, scale, bias},
+          ->run(worker, {from.data, to.data, means, variances, scale, bias},
                 scratchpads.of(worker));
       if (out.data && out_ != computed_) loops().convert(to, out + at, rows * columns_);
+
+      for (Index each = 0; each < rows; ++each) {
+        if (!Moments{means[each], variances[each]}.is_doubtful()) continue;
+        const Moments moments = normalize_row(arguments, x, out, row + each, columns_, epsilon_,
+                                              rooms.of<float>(worker));
+        means[each] = moments.mean;
+        variances[each] = moments.variance;
+      }
     };
     parallel_for(ceil_div(rows_, block_rows_), 2 * block * kCostPerElement,
                  [&](Index begin, Index end, int worker) {
@@ -105,14 +127,9 @@ KernelPtr make_wide_layer_norm(Index rows, Index columns, DType dtype, DType out
     const Target variance = arguments.allocate(2, DType::float32, rows);
     const Scratch rooms(columns * sizeof(float));
     parallel_for(rows, 2 * columns * kCostPerElement, [&](Index begin, Index end, int worker) {
-      float* room = rooms.of<float>(worker);
       for (Index row = begin; row < end; ++row) {
-        const Index at = row * columns;
-        float* result = out.data ? floats_for(out + at, room) : room;
-        const Moments moments = loops().layer_norm(
-            as_floats(arguments[0].source(dtype) + at, columns, room), arguments.floats_or_null(1),
-            arguments.floats_or_null(2), result, columns, epsilon);
-        if (out.data) store_floats(result, out + at, columns);
+        const Moments moments = normalize_row(arguments, arguments[0].source(dtype), out, row,
+                                              columns, epsilon, rooms.of<float>(worker));
         if (mean.data) store_floats(&moments.mean, mean + row, 1);
         if (variance.data) store_floats(&moments.variance, variance + row, 1);
       }

@@ -87,6 +87,14 @@ struct LstmCell {
 
 struct Moments {
   float mean, variance;
+
+  // Whether the variance may be no more than the mean's own rounding error or overflow, as it is
+  // for a constant row. Normalising would magnify that error.
+  KERNELSERVE_INLINE bool is_doubtful() const {
+    const float error = 0x1p-10f * mean;
+    if (variance == 0) return mean != 0 && error * error < 0x1p-80f;  // squares may have vanished
+    return !(error * error < variance && variance < __builtin_inff());
+  }
 };
 
 // One row of LayerNorm's backward pass. grad_scale and grad_bias are added to.

@@ -122,9 +122,17 @@ void sum_rows(const float* x, Index rows, Index columns, float* out) {
   }
 }
 
-KERNELSERVE_INLINE Moments moments(const float* x, Index columns) {
-  const float mean = sum(x, columns) / columns;
+KERNELSERVE_INLINE Moments moments_about(float mean, const float* x, Index columns) {
   return {mean, sum_of(columns, [=](Index i) { return (x[i] - mean) * (x[i] - mean); }) / columns};
+}
+
+// Elements that lie close together differ from the first of them by exact amounts.
+KERNELSERVE_INLINE Moments moments(const float* x, Index columns) {
+  const Moments quick = moments_about(sum(x, columns) / columns, x, columns);
+  if (!quick.is_doubtful()) return quick;
+  const float first = x[0];
+  const float mean = first + sum_of(columns, [=](Index i) { return x[i] - first; }) / columns;
+  return magnitude(mean) < kInfinity ? moments_about(mean, x, columns) : quick;
 }
 
 [[gnu::flatten]] Moments layer_norm(const float* x, const float* scale, const float* bias,

@@ -57,10 +57,21 @@ def test_layer_norm_survives_a_mean_far_above_the_spread(everywhere, width):
     everywhere.check("layer_norm", {"x": x}, {}, STATISTICS, noise=4 * rounded_mean, calls=1)
 
 
-def test_layer_norm_of_a_constant_row_is_its_bias(everywhere):
-    """These sum exactly in float32. Dividing by √epsilon would magnify a rounded mean."""
-    x = np.array([[0], [3], [-0.125], [1234.5]], "float32").repeat(100, axis=1)
-    everywhere.check("layer_norm", {"x": x, "bias": Normal((100,))}, {}, STATISTICS, calls=1)
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+@pytest.mark.parametrize("width", [3, 100, 768, 16384, 20001])
+def test_layer_norm_of_a_constant_row_is_its_bias(everywhere, width, dtype):
+    """Dividing by √epsilon would magnify a rounded mean, and the largest rows' sums overflow."""
+    largest = 6e4 if dtype == "float16" else 3e38
+    values = np.array([0, 1, *np.geomspace(1e-30, largest, 20), -0.1, -1234.567]).astype(dtype)
+    x, bias = values[:, None].repeat(width, axis=1), np.linspace(-1, 1, width).astype(dtype)
+    wide, attrs = values.astype("float32"), {"epsilon": 1e-12}
+    wanted = {"out": np.broadcast_to(bias, x.shape), "mean": wide, "variance": 0 * wide}
+    everywhere.gives("layer_norm", {"x": x, "bias": bias}, attrs, **wanted)
+    everywhere.gives("layer_norm", {"x": x}, attrs, out=np.zeros_like(x))
+    ones = np.ones_like(x)
+    inputs = {"x": x, "scale": ones[0], "grad_out": ones}
+    zeros = np.zeros_like(x)
+    everywhere.gives("layer_norm_grad", inputs, attrs, grad_x=zeros, grad_scale=zeros[0])
 
 
 @examples(50)
