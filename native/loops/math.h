@@ -34,19 +34,22 @@ KERNELSERVE_INLINE float polynomial([[maybe_unused]] float x, float first, Rest.
 // ln 2 in two parts; the first has so few bits that its multiples are exact.
 constexpr float kLn2High = 0.693359375f, kLn2Low = -2.12194440e-4f;
 
-// e^x = 2^n e^r with |r| <= ln(2) / 2. The clamp makes 2^(n - 1) zero at one end, and makes the
-// result overflow at the other.
+// e^x = 2^n e^r with |r| <= ln(2) / 2. At both ends of the range 2^n is not a normal float though
+// the result is, so it is applied in two halves. Their exponents' bias rides on the rounder.
 KERNELSERVE_INLINE float exponential(float x) {
-  x = clamp(x, -87.3f, 89.0f);
-  const float shifted = x * 1.44269504f + kRounder, n = shifted - kRounder;
+  constexpr float kLog2E = 1.44269504f, kBias = 127;
+  x = clamp(x, -105.0f, 89.0f);
+  const float whole = x * kLog2E + (kRounder + 2 * kBias), n = whole - (kRounder + 2 * kBias);
   const float r = x - n * kLn2High - n * kLn2Low;
-  const float half_power = float_of((bits_of(shifted) + 126) << 23);
-  return half_power * polynomial(r, 2.0f, 2.0f, 1.0f, 1.0f / 3, 1.0f / 12, 1.0f / 60, 1.0f / 360);
+  const std::uint32_t half = bits_of(x * (kLog2E / 2) + (kRounder + kBias)) << 23;
+  return polynomial(r, 1.0f, 1.0f, 1.0f / 2, 1.0f / 6, 1.0f / 24, 1.0f / 120, 1.0f / 720) *
+         float_of(half) * float_of((bits_of(whole) << 23) - half);
 }
 
-// log((1 + s) / (1 - s)) for |s| <= 1/3.
-KERNELSERVE_INLINE float log_ratio(float s) {
-  return s * polynomial(s * s, 2.0f, 2.0f / 3, 2.0f / 5, 2.0f / 7, 2.0f / 9, 2.0f / 11, 2.0f / 13);
+// log((2 + t) / (2 - t)) for |t| <= 2/3.
+KERNELSERVE_INLINE float log_ratio(float t) {
+  return t * polynomial(t * t, 1.0f, 1.0f / 12, 1.0f / 80, 1.0f / 448, 1.0f / 2304, 1.0f / 11264,
+                        1.0f / 53248);
 }
 
 KERNELSERVE_INLINE float logarithm(float x) {
@@ -54,14 +57,14 @@ KERNELSERVE_INLINE float logarithm(float x) {
   const std::uint32_t offset = bits_of(x) - kRootHalf;
   const auto n = static_cast<float>(static_cast<std::int32_t>(offset) >> 23);
   const float m = float_of((offset & 0x7fffff) + kRootHalf);
-  const float finite = n * kLn2High + (n * kLn2Low + log_ratio((m - 1) / (m + 1)));
+  const float finite = n * kLn2High + (n * kLn2Low + log_ratio((m - 1) / (0.5f * m + 0.5f)));
   const float positive = x < kInfinity ? finite : x;
   return x < 0 ? __builtin_nanf("") : x == 0 ? -kInfinity : positive;
 }
 
 KERNELSERVE_INLINE float softplus(float x) {
   const float small = exponential(-magnitude(x));
-  return (x < 0 ? 0 : x) + log_ratio(small / (2 + small));
+  return (x < 0 ? 0 : x) + log_ratio(small / (1 + 0.5f * small));
 }
 
 KERNELSERVE_INLINE float sigmoid(float x) { return 1 / (1 + exponential(-x)); }
