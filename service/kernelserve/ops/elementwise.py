@@ -50,7 +50,7 @@ def _lower(name: str, node: Node) -> None:
     x, y, shape = _aligned(node)
     value = apply(node.attr("activation"), apply(name, real(node, "x", x), real(node, "y", y)))
     dtype = node.dtype(x.dtype if node.data_dtypes() <= BYTE_DTYPES else None)
-    node.results["out"] = evaluate(node.graph, to_output(node, value), shape, dtype)
+    node.results["out"] = evaluate(node.graph, to_output(node, value, dtype), shape, dtype)
 
 
 def _partials(name: str, x: Var, y: Var, grad: Formula) -> tuple[Formula, Formula]:

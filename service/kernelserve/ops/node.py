@@ -36,7 +36,6 @@ class Node:
         self._attrs = attrs
         self._dims = dims
         self._check_given()
-        self._type_bare_numbers()
         self._wanted = self._resolve_outputs(wanted)
 
     def __getitem__(self, name: str) -> Var:
@@ -109,7 +108,7 @@ class Node:
         return axes
 
     def data_dtypes(self) -> set[str]:
-        return {operand.dtype for operand in self._data_operands()}
+        return {self._nominal_dtype(operand) for operand in self._data_operands()}
 
     def dtype(self, natural: str | None = None) -> str:
         """out_dtype if it is given, else `natural`, else what arithmetic on the data gives."""
@@ -130,7 +129,9 @@ class Node:
         """Sets grad_<name>, if it is wanted, to `compute(its dtype)` in the input's shape."""
         if self.wants(f"grad_{name}"):
             var = self[name]
-            self.results[f"grad_{name}"] = compute(self.dtype(var.dtype)).view(var.shape)
+            is_data = self.operator.input_named[name].data
+            dtype = self.dtype(self._nominal_dtype(var) if is_data else var.dtype)
+            self.results[f"grad_{name}"] = compute(dtype).view(var.shape)
 
     def _data_operands(self) -> Iterator[Operand]:
         for name, operands in self._inputs.items():
@@ -152,16 +153,12 @@ class Node:
                 message = f"the attribute {attr.name} is required: {attr.doc}"
                 raise ServiceError("invalid_attribute", message)
 
-    def _type_bare_numbers(self) -> None:
+    def _nominal_dtype(self, operand: Operand) -> str:
+        """A bare number counts as the halves beside it, though its value stays float32."""
+        if not _is_bare(operand):
+            return operand.dtype
         typed = {each.dtype for each in self._data_operands() if not _is_bare(each)} & FLOAT_DTYPES
-        if len(typed) != 1 or (dtype := typed.pop()) not in _HALVES:
-            return
-        for name, operands in self._inputs.items():
-            if self.operator.input_named[name].data:
-                self._inputs[name] = [
-                    cast(self.graph, each, dtype) if isinstance(each, Var) and each.bare else each
-                    for each in operands
-                ]
+        return typed.pop() if len(typed) == 1 and typed.issubset(_HALVES) else operand.dtype
 
     def _resolve_outputs(self, wanted: Collection[str] | None) -> set[str]:
         possible: dict[str, bool] = {}  # whether each is returned unasked

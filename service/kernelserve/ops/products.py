@@ -121,9 +121,9 @@ def _lower(check: Callable[[Node], _Product], node: Node) -> None:
         x, y = _real_matrices(node, "x", x, 1), _real_matrices(node, "y", y, y.columns)
 
     scaled = node.attr("out_scale") != 1 or node.attr("out_zero_point") != 0
-    dtype = "float32" if scaled else node.dtype()
-    out = _compute(node, product._replace(x=x, y=y), dtype, quantization)
-    node.results["out"] = evaluate(node.graph, to_output(node, out), out.shape, node.dtype())
+    dtype = node.dtype()
+    out = _compute(node, product._replace(x=x, y=y), "float32" if scaled else dtype, quantization)
+    node.results["out"] = evaluate(node.graph, to_output(node, out, dtype), out.shape, dtype)
 
 
 def _widened(node: Node, var: Var) -> Var:

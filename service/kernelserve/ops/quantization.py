@@ -34,13 +34,14 @@ def real(node: Node, name: str, q: Var, columns: int = 1, *, transposed: bool = 
     return value
 
 
-def to_output(node: Node, value: Operand) -> Formula:
-    """Applies out_scale and out_zero_point. Storing the result as an integer rounds it."""
+def to_output(node: Node, value: Operand, dtype: str, columns: int = 1) -> Formula:
+    """Applies out_scale and out_zero_point, for a result that will be stored as `dtype`."""
     result = of(value)
-    if scale := node.runtime("out_scale"):
+    if scale := node.runtime("out_scale", columns):
         result /= scale
     if zero_point := node.runtime("out_zero_point"):
-        result += zero_point
+        # Left to the store, rounding would send every tie the wrong way after an odd zero point.
+        result = apply("round" if "int" in dtype else None, result) + zero_point
     return result
 
 
@@ -61,9 +62,8 @@ def _quantize(node: Node) -> None:
     x, dtype = node["x"], node.dtype("uint8")
     if dtype not in BYTE_DTYPES:
         raise ServiceError("invalid_attribute", f"out_dtype must be uint8 or int8, but is {dtype}")
-    steps = apply("round", of(x) / (node.runtime("out_scale", _columns(x)) or 1))
-    shifted = steps + (node.runtime("out_zero_point") or 0)
-    node.results["out"] = evaluate(node.graph, shifted, x.shape, dtype)
+    steps = to_output(node, x, dtype, _columns(x))
+    node.results["out"] = evaluate(node.graph, steps, x.shape, dtype)
 
 
 def _dequantize(node: Node) -> None:
