@@ -6,7 +6,9 @@ are constants, so they are sent once.
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -49,14 +51,14 @@ def lstm_from_torch(
 ) -> dict[str, Any]:
     """One layer and direction of a `torch.nn.LSTM`, or of a state dict whose keys have `prefix`.
 
-    A module's `batch_first` is carried over.
+    A module's `batch_first` is carried over. Pruning is applied, and so are a module's
+    parametrizations; a state dict does not say what those compute, and is refused.
     """
     state = module if isinstance(module, Mapping) else module.state_dict()
     suffix = f"_l{layer}{'_reverse' if reverse else ''}"
 
     def parameter(name: str) -> NDArray[Any] | None:
-        value = state.get(f"{prefix}{name}{suffix}")
-        return None if value is None else as_array(value)
+        return _torch_parameter(module, state, f"{prefix}{name}{suffix}")
 
     weight_x, weight_h = parameter("weight_ih"), parameter("weight_hh")
     if weight_x is None or weight_h is None:
@@ -65,8 +67,11 @@ def lstm_from_torch(
     if parameter("weight_hr") is not None:
         raise ValueError("lstm has no projection, so it cannot run a module with proj_size")
     _width("weight_ih and weight_hh", "[4D, M] and [4D, D]", weight_x, weight_h, 0)
-    bias = _added(parameter("bias_ih"), parameter("bias_hh"))
-    keywords = _keywords("ifco", reverse, weight_x.T, weight_h.T, bias, None)
+    bias_x, bias_h = parameter("bias_ih"), parameter("bias_hh")
+    if (bias_x is None) != (bias_h is None):
+        found, missing = ("bias_hh", "bias_ih") if bias_x is None else ("bias_ih", "bias_hh")
+        raise ValueError(f"there is a {prefix}{found}{suffix}, but no {prefix}{missing}{suffix}")
+    keywords = _keywords("ifco", reverse, weight_x.T, weight_h.T, _added(bias_x, bias_h), None)
     return keywords | {"batch_first": True} if getattr(module, "batch_first", False) else keywords
 
 
@@ -93,6 +98,25 @@ def lstm_from_onnx(
         input_gate, output_gate, forget_gate = np.split(P[side], 3)
         peepholes = np.concatenate([input_gate, forget_gate, output_gate])
     return _keywords("iofc", reverse, W[side].T, R[side].T, bias, peepholes)
+
+
+def _torch_parameter(module: Any, state: Mapping[str, Any], key: str) -> NDArray[Any] | None:
+    """The value that the module computes with. None if there is no trace of it."""
+    if state.get(key) is not None:
+        return as_array(state[key])
+    if f"{key}_orig" in state and f"{key}_mask" in state:
+        return as_array(as_array(state[f"{key}_orig"]) * as_array(state[f"{key}_mask"]))
+    owner, dot, name = key.rpartition(".")
+    parametrized = f"{owner}{dot}parametrizations.{name}."
+    if module is not state and any(each.startswith(parametrized) for each in state):
+        return as_array(attrgetter(key)(module))
+    derived = re.compile(rf"{re.escape(key)}(?!_reverse)[_.]|{re.escape(parametrized)}")
+    if parts := [each for each in state if derived.match(each)]:
+        raise ValueError(
+            f"{key} is stored as {parts}, which do not say how to compute it. Make it a plain "
+            "parameter first, as torch.nn.utils.parametrize.remove_parametrizations does."
+        )
+    return None
 
 
 def _width(names: str, rule: str, first: NDArray[Any], second: NDArray[Any], gates: int) -> int:
