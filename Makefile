@@ -12,7 +12,7 @@ NATIVE := $(wildcard native/*/*.cpp native/*/*.h)
 INSTALL = $(BIN)/pip install --quiet --no-build-isolation -C build-dir=$(VENV)/build $(BUILD_OPTIONS) -e
 export PATH := $(BIN):$(abspath build/tools/bin):$(PATH)
 
-.PHONY: serve demo test test-examples test-compatibility test-packaging test-deploy
+.PHONY: serve demo test test-torch test-examples test-compatibility test-packaging test-deploy
 .PHONY: test-sanitized test-onednn-current lint format docs bench soak image clean
 
 serve: $(VENV)/.built
@@ -24,20 +24,23 @@ demo: $(VENV)/.built
 test: $(VENV)/.built $(VENV)/.extra-test
 	$(BIN)/pytest $(ARGS)
 
+test-torch: $(VENV)/.built $(VENV)/.extra-test $(VENV)/.extra-torch
+	$(BIN)/pytest tests/*/test_*_torch.py $(ARGS)
+
 test-examples: $(VENV)/.built $(VENV)/.extra-test $(VENV)/.extra-examples
 	$(BIN)/pytest -m examples $(ARGS)
 
 test-compatibility: $(VENV)/.built $(VENV)/.extra-test $(VENV)/.extra-examples
 	$(BIN)/pytest -m compatibility tests/compatibility $(ARGS)
 
-test-packaging: $(VENV)/.built $(VENV)/.extra-test
+test-packaging: $(VENV)/.built $(VENV)/.extra-test $(VENV)/.extra-torch
 	$(BIN)/pytest -m packaging tests/packaging $(ARGS)
 
 test-deploy: $(VENV)/.built $(VENV)/.extra-test
 	deploy/install-tools.sh build/tools
 	$(BIN)/pytest -m deploy tests/deploy $(ARGS)
 
-test-sanitized: $(VENV)/.built $(VENV)/.extra-test
+test-sanitized: $(VENV)/.built $(VENV)/.extra-test $(VENV)/.extra-torch
 	.ci/sanitized $(ARGS)
 
 test-onednn-current:

@@ -3,14 +3,12 @@
 from functools import partial
 
 import numpy as np
-import pytest
+import torch
+from torch.nn import functional
 
 from ops import reference
 from ops.checks import expected_outputs, given
 from ops.values import BINARY, FLOATS, Normal, sample
-
-torch = pytest.importorskip("torch")
-functional = torch.nn.functional
 
 ACTIVATE = {
     "identity": lambda x: x,
@@ -36,6 +34,8 @@ def matmul(x, y, bias=0, residual=0, activation="identity", **transposes):
 
 def layer_norm(x, scale=None, bias=None, axis=-1, epsilon=1e-5):
     shape = x.shape[axis:]
+    if shape.numel() == 1:  # x has no effect, but PyTorch would leave rounding errors for it
+        x = 0 * x
     affine = (each if each is None else each.reshape(shape) for each in (scale, bias))
     return functional.layer_norm(x, shape, *affine, epsilon)
 
@@ -101,7 +101,7 @@ def check_gradients(ops, op, inputs, attrs=None, pick_outputs=None, terms=None, 
     inputs, attrs = given(inputs), given(attrs)
     arrays = sample(inputs, np.random.default_rng(0))
     floats = {name: x for name, x in flattened(arrays).items() if x.dtype.name in FLOATS}
-    out = expected_outputs(partial(forward, op), op, arrays, attrs)["out"]
+    out = expected_outputs(partial(forward, op), arrays, attrs)["out"]
     dtype = attrs.get("dtype", next(iter(floats.values())).dtype.name)
     ops.check(
         f"{op}_grad",

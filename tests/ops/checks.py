@@ -12,19 +12,39 @@ from ops.values import BINARY, BYTES, FLOATS, constant, sample
 REFERENCE_KERNEL = re.compile(r"(^|[:_+])ref($|[:_+])")
 
 # A result may be off by one rounding to its dtype (half a unit in the last place), and by the noise
-# of float32 arithmetic: about 80 of its units, on terms of size 1 or of the result's size.
+# of float32 arithmetic: about 80 of its units, relative to the result's own size.
 FLOAT32_NOISE = 1e-5
+
+# Nothing cancels in these, so even their smallest elements must be right to the last digits.
+NEVER_CANCEL = {"exp", "sqrt", "sigmoid", "tanh", "softmax", "exp_grad", "log_grad", "sqrt_grad"}
+# So few sums may all have come out small by chance, and say nothing of their terms.
+FEW = 16
+
+SMALLEST_NORMAL = 2.0**-126  # anything smaller may become zero
 
 NEVER_DECIDE_DTYPE = {"bias", "scale", "labels", "ids"}
 MOVE_DATA = {"embedding", "reshape", "transpose", "slice", "concat"}
 ONLY_ON_REQUEST = {"mean", "variance", "cell"}
 
 
-def assert_close(got, want, noise=FLOAT32_NOISE, where="result"):
+def typical_size(want):
+    """The root mean square, in which no element counts for more than 1."""
+    sizes = np.minimum(abs(want[np.isfinite(want)]), 1)
+    return np.sqrt(np.mean(sizes**2)) if sizes.size else 0
+
+
+def assert_close(got, want, noise=FLOAT32_NOISE, where="result", term_size=None):
+    """An element below `term_size` is taken for a sum that cancelled, with its terms' noise.
+
+    By default, the terms are as large as the result's elements typically are.
+    """
     want = np.asarray(want, "float64")
+    term_size = typical_size(want) if term_size is None else term_size
     assert got.shape == want.shape, f"{where}: shape {got.shape}, expected {want.shape}"
     if got.dtype.name in FLOATS:
-        rounding = float(ml_dtypes.finfo(got.dtype).eps) / 2 * abs(want)
+        limits = ml_dtypes.finfo(got.dtype)
+        rounding = float(limits.eps) / 2 * np.maximum(abs(want), float(limits.tiny))
+        rounding = np.where(abs(want) < SMALLEST_NORMAL, SMALLEST_NORMAL, rounding)
         with np.errstate(over="ignore"):
             want = np.where(np.isinf(want.astype(got.dtype)), np.copysign(np.inf, want), want)
     else:
@@ -32,7 +52,7 @@ def assert_close(got, want, noise=FLOAT32_NOISE, where="result"):
         want = np.clip(want, np.iinfo(got.dtype).min, np.iinfo(got.dtype).max)
     got = got.astype("float64")
     with np.errstate(invalid="ignore"):
-        near = abs(got - want) <= rounding + noise * np.maximum(1, abs(want))
+        near = abs(got - want) <= rounding + noise * np.maximum(term_size, abs(want))
     right = np.where(np.isfinite(want), near, (got == want) | (np.isnan(got) & np.isnan(want)))
     report_first_wrong(right, got, want, where)
 
@@ -85,26 +105,25 @@ def result_dtype(op, inputs, attrs, output):
     return dtypes[0] if kept and (dtypes[0] in FLOATS or op in MOVE_DATA) else "float32"
 
 
-def widen(value, number_dtype):
+def widen(value):
     if isinstance(value, dict):
         rows = np.asarray(value["rows"], "int64")
         return {**value, "rows": rows, "values": value["values"].astype("float64")}
     if isinstance(value, list) and value and isinstance(value[0], dict | np.ndarray):
-        return [widen(each, number_dtype) for each in value]
+        return [widen(each) for each in value]
     if not isinstance(value, np.ndarray):
-        value = np.array(value, "float32" if isinstance(value, list) else number_dtype)
+        value = np.array(value, "float32")
     return value.astype("float64")
 
 
-def expected_outputs(reference, op, inputs, attrs):
-    number_dtype = next((name for name in data_dtypes(op, inputs) if name in FLOATS), "float32")
-    arguments = {name: widen(value, number_dtype) for name, value in inputs.items()}
+def expected_outputs(reference, inputs, attrs):
+    arguments = {name: widen(value) for name, value in inputs.items()}
     with np.errstate(all="ignore"):
         result = reference(**arguments, **{k: v for k, v in attrs.items() if k != "out_dtype"})
     return result if isinstance(result, dict) else {"out": result}
 
 
-def assert_output(got, want, dtype, noise, where):
+def assert_output(op, got, want, dtype, noise, where):
     assert isinstance(got, dict) == isinstance(want, dict), (
         f"{where}: sparse and dense are mixed up"
     )
@@ -116,7 +135,8 @@ def assert_output(got, want, dtype, noise, where):
     if dtype == "bool":
         assert_identical(got, np.asarray(want != 0), where)
     else:
-        assert_close(got, want, noise, where)
+        term_size = 0 if op in NEVER_CANCEL else 1 if got.size < FEW else None
+        assert_close(got, want, noise, where, term_size)
 
 
 def given(mapping):
@@ -164,14 +184,14 @@ class Operators:
         noise *= max(terms, 1) ** 0.5
         for call in range(calls):
             arrays = sample(inputs, rng)
-            wanted = expected_outputs(reference or REFERENCES[op], op, arrays, attrs)
+            wanted = expected_outputs(reference or REFERENCES[op], arrays, attrs)
             names = outputs or wanted.keys() - ONLY_ON_REQUEST
             sent = {k: constant(v) if k in resident else v for k, v in arrays.items()}
             for where, got in self.call(op, sent, attrs, outputs, warm=call > 0).items():
                 assert got.keys() == set(names), f"{where}: returned {list(got)}, not {names}"
                 for name in names:
                     dtype = result_dtype(op, arrays, attrs, name)
-                    assert_output(got[name], wanted[name], dtype, noise, f"{name} of {where}")
+                    assert_output(op, got[name], wanted[name], dtype, noise, f"{name} of {where}")
 
     def gives(self, op, inputs, attrs=None, **wanted):
         """Asserts that each named output is exactly the given array."""

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from kernelserve_client import Program
 from ops.values import ACTIVATIONS, BINARY, FLOATS, UNARY, Normal, edge_values
 
 HALVES = ["bfloat16", "float16"]
@@ -47,6 +48,55 @@ def test_nan_and_infinity_pass_through_fused_activations(everywhere, activation,
     attrs = {"activation": activation}
     everywhere.check("add", {"x": x, "y": 1}, attrs, calls=1)
     everywhere.check("matmul", {"x": x, "y": Normal((7, 70), dtype)}, attrs, calls=1)
+
+
+@pytest.mark.parametrize("depth", [7, 80, 100, 784])
+def test_nan_does_not_reach_the_row_before_it_in_a_bfloat16_product(everywhere, depth):
+    """AMX reads a row in groups of 32."""
+    x = Normal((48, depth), "bfloat16").sample(np.random.default_rng(0))
+    x[1::2] = np.nan
+    for columns in 8, 64:
+        y = Normal((depth, columns), "bfloat16", spread=depth**-0.5)
+        everywhere.check("matmul", {"x": x, "y": y}, resident=["y"], calls=1)
+    weights = {"weight_x": y, "weight_h": Normal((16, 64), "bfloat16", spread=0.2)}
+    everywhere.check("lstm", {"x": x[None], **weights}, calls=1)
+
+
+def test_bfloat16_is_native_only_with_its_instructions(everywhere):
+    for path in "cascade lake", "skylake", "avx2", "baseline":
+        assert not everywhere.servers[path].request("GET", "/v1/info").body["native_bfloat16"]
+
+
+def test_exp_is_right_to_both_ends_of_the_normal_range(everywhere):
+    x = np.concatenate([np.linspace(-110, -86, 2401), np.linspace(87, 90, 301)]).astype("float32")
+    everywhere.check("exp", {"x": x}, calls=1)
+    everywhere.check("sigmoid", {"x": x}, calls=1)
+    low = x[(x > -87.3) & (x < 0)]
+    everywhere.check("softmax", {"x": np.stack([low, 0 * low], axis=1)}, calls=1)
+    everywhere.check("sigmoid_cross_entropy", {"logits": low, "labels": 0 * low}, calls=1)
+
+
+@pytest.mark.parametrize("number", [65536, -1e9, 1e-8, 0.999])
+@pytest.mark.parametrize("dtype", HALVES)
+def test_a_bare_number_beside_halves_is_not_rounded_to_them(ops, dtype, number):
+    x = np.array([0.02, 0, -1e-4, 3000, 1] * 7, dtype)
+    wide, bare = x.astype("float32"), np.float32(number)
+    with np.errstate(over="ignore"):
+        product, quotient = (wide * bare).astype(dtype), (wide / bare).astype(dtype)
+        shifted = (wide + bare).astype(dtype)[:, None]
+    ops.gives("multiply", {"x": number, "y": x}, out=product)
+    ops.gives("maximum", {"x": x, "y": number}, {"out_dtype": "float32"}, out=wide.clip(bare))
+    ops.gives("divide_grad", {"x": x, "y": number, "grad_out": x}, grad_x=quotient)
+    column = {"x": x[:, None], "y": np.ones((1, 1), dtype)}
+    ops.gives("matmul", column | {"residual": number}, out=shifted)
+    ops.gives("sum", {"xs": [x[:1].reshape(()), number]}, out=shifted[0, 0])
+
+
+def test_a_bare_number_stays_float32_as_the_input_of_a_program(ks):
+    p = Program()
+    p.output(y=p.multiply(p.input("x", "float16", [1]), p.input("scale")))
+    y = ks.run(p, {"x": np.array([0.02], "float16"), "scale": 65536.0}).y
+    assert (y.dtype, y.tolist()) == ("float16", [1311])
 
 
 def test_zero_times_infinity_is_nan(everywhere):

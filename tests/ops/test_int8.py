@@ -90,6 +90,18 @@ def test_quantize_rounds_before_it_adds_the_zero_point_as_in_onnx(everywhere):
     everywhere.gives("quantize", {"x": x}, {"out_zero_point": 3}, out=want)
 
 
+@pytest.mark.parametrize("zero_point", [1, 2, 127])
+@pytest.mark.parametrize("dtype", ["uint8", "int8", "int32"])
+def test_every_integer_result_rounds_before_the_zero_point_is_added(everywhere, dtype, zero_point):
+    x, one = np.arange(-99, 99, dtype="int8")[:, None], np.ones((1, 1), "int8")
+    attrs = {"out_scale": 2, "out_zero_point": zero_point, "out_dtype": dtype}
+    want = (np.rint(x / 2) + zero_point).clip(np.iinfo(dtype).min, np.iinfo(dtype).max)
+    for op in "matmul", "mul", "multiply", "divide":
+        everywhere.gives(op, {"x": x, "y": one}, attrs, out=want.astype(dtype))
+    unrounded = (x / 2 + zero_point).astype("float32")
+    everywhere.gives("mul", {"x": x, "y": one}, attrs | {"out_dtype": "float32"}, out=unrounded)
+
+
 def test_division_by_zero_saturates(everywhere):
     inputs = {"x": np.array([5, -5] * 20, "int8"), "y": np.zeros(40, "int8")}
     everywhere.gives("divide", inputs, out=np.array([127, -128] * 20, "int8"))
@@ -187,7 +199,7 @@ def check_lstm(ops, inputs, attrs, x_scale, noise, resident=False):
     weight_scale = column_scales(columns, around=0.012 / max(width, 1) ** 0.5)
     attrs = given(attrs) | {"x_scale": x_scale, "x_zero_point": 120, "weight_scale": weight_scale}
     arrays = sample(inputs, np.random.default_rng(width))
-    want = expected_outputs(reference.int8_lstm, "lstm", arrays, attrs)
+    want = expected_outputs(reference.int8_lstm, arrays, attrs)
     if resident:
         arrays |= {name: constant(arrays[name]) for name in ("weight_x", "weight_h")}
     for where, got in ops.call("lstm", arrays, attrs, LSTM_OUTPUTS).items():
@@ -196,7 +208,8 @@ def check_lstm(ops, inputs, attrs, x_scale, noise, resident=False):
         for name, result in got.items():
             if result.dtype == "uint8":
                 result = reference.dequantize(result.astype("float64"), x_scale, 120)
-            assert_close(result, want[name], noise, f"{name} of {where}")
+            # A step of the grid is as large beside a small h as beside a large one.
+            assert_close(result, want[name], noise, f"{name} of {where}", term_size=1)
 
 
 # Where h is within noise of a tie it may be stored one step off, and later steps inherit that.

@@ -7,7 +7,6 @@ import ml_dtypes
 import msgpack
 import numpy as np
 import pytest
-import torch
 from numpy.testing import assert_allclose, assert_array_equal
 
 import kernelserve_client as sdk
@@ -28,11 +27,7 @@ FORMS = {
     "list": (GRID.astype(int).tolist(), "float32"),
     "tuples": (tuple(map(tuple, GRID.tolist())), "float32"),
     "list of arrays": (list(GRID.astype(np.float16)), "float16"),
-    "list of tensors": (list(torch.tensor(GRID, requires_grad=True)), "float32"),
     "memoryview": (GRID.data, "float32"),
-    "torch, transposed": (torch.tensor(GRID.T.copy()).T, "float32"),
-    "torch parameter": (torch.nn.Parameter(torch.tensor(GRID)), "float32"),
-    "torch bfloat16": (torch.tensor(GRID.T.copy(), requires_grad=True).bfloat16().T, "bfloat16"),
 }
 
 
@@ -102,7 +97,7 @@ def test_sends_only_the_attributes_that_were_given_as_plain_values(relay):
         return exchange.reply(422, b"")
 
     ks = sdk.Client(relay(record).url)
-    scales = {"x_scale": np.float32(0.5), "y_scale": torch.ones(2), "out_dtype": torch.bfloat16}
+    scales = {"x_scale": np.float32(0.5), "y_scale": np.ones(2), "out_dtype": ml_dtypes.bfloat16}
     for attrs in ({}, {"activation": None, **scales}):
         with pytest.raises(sdk.InvalidRequest):
             ks.matmul(1.0, 2.0, **attrs)
@@ -137,7 +132,7 @@ def test_memory_is_reused_only_when_no_view_of_it_is_left(server, random):
     ks, x = sdk.Client(server.url), random(512, 512)
     first = ks.add(x, 1).out
     address = first.ctypes.data
-    views = [first[0][::2], torch.from_numpy(first)[1], memoryview(first[2])]
+    views = [first[0][::2], np.from_dlpack(first)[1], memoryview(first[2])]
     del first
     while views:
         gc.collect(0)

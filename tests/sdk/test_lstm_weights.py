@@ -6,38 +6,14 @@ import msgpack
 import numpy as np
 import onnxruntime
 import pytest
-import torch
 from numpy.testing import assert_allclose
 from onnx import TensorProto, helper
-from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 import kernelserve_client as sdk
 from harness import from_wire
 
 CASES = Path(__file__).parents[1] / "data/conformance/core"
 LENGTHS = [3, 5, 1]
-
-
-@pytest.mark.parametrize(("bias", "batch_first"), [(True, False), (False, True)])
-def test_torch_layers_and_directions(ks, random, bias, batch_first):
-    torch.manual_seed(0)
-    module = torch.nn.LSTM(4, 6, 2, bias, batch_first, bidirectional=True)
-    x = torch.tensor(random(3, 5, 4) if batch_first else random(5, 3, 4))
-    packed, (_, c_n) = module(pack_padded_sequence(x, LENGTHS, batch_first, enforce_sorted=False))
-    cells = []
-    for layer in range(2):
-        sides = [sdk.lstm_from_torch(module, layer, reverse=reverse) for reverse in (False, True)]
-        results = [ks.lstm(x, lengths=LENGTHS, **weights) for weights in sides]
-        x = np.concatenate([result.hidden for result in results], axis=-1)
-        cells += [result.c_n for result in results]
-    assert_allclose(x, pad_packed_sequence(packed, batch_first)[0].detach(), atol=1e-5)
-    assert_allclose(cells, c_n.detach(), atol=1e-5)
-
-
-def test_a_state_dict_gives_the_same_weights_as_its_module():
-    module = torch.nn.LSTM(4, 6)
-    state = torch.nn.ModuleDict({"rnn": module}).state_dict()
-    assert repr(sdk.lstm_from_torch(state, prefix="rnn.")) == repr(sdk.lstm_from_torch(module))
 
 
 def run_onnx(direction, width, tensors):
@@ -83,6 +59,7 @@ def test_paddle_bias_and_lod(ks, case):
 
 def test_weights_in_another_layout_are_refused(random):
     x, h = random(4, 24), random(6, 24)
+    state = {"weight_ih_l0": x.T, "weight_hh_l0": h.T}
     for reason, convert in {
         r"\[M, 4D\] and \[D, 4D\]": lambda: sdk.lstm_from_paddle(x.T, h.T),
         r"\[1, 24\] or \[1, 42\]": lambda: sdk.lstm_from_paddle(x, h, random(1, 48)),
@@ -90,8 +67,30 @@ def test_weights_in_another_layout_are_refused(random):
         "one level": lambda: sdk.lengths_from_lod([[0, 1], [0, 4]]),
         "directions": lambda: sdk.lstm_from_onnx(x.T, h.T),
         r"P must be \[1, 18\]": lambda: sdk.lstm_from_onnx(x.T[None], h.T[None], P=random(18)),
-        "weight_ih_l1": lambda: sdk.lstm_from_torch(torch.nn.LSTM(4, 6), 1),
-        "proj_size": lambda: sdk.lstm_from_torch(torch.nn.LSTM(4, 6, proj_size=2)),
+        "weight_ih_l1": lambda: sdk.lstm_from_torch(state, 1),
+        "proj_size": lambda: sdk.lstm_from_torch(state | {"weight_hr_l0": random(2, 6)}),
     }.items():
         with pytest.raises(ValueError, match=reason):
             convert()
+
+
+@pytest.mark.parametrize(
+    ("keys", "reason"),
+    [
+        (["bias_ih_l0"], "no bias_hh_l0"),
+        (["bias_hh_l0"], "no bias_ih_l0"),
+        (["bias_ih_l0_orig", "bias_hh_l0_orig"], "bias_ih_l0_orig"),
+        (["bias_ih_l0_g", "bias_ih_l0_v", "bias_hh_l0_g", "bias_hh_l0_v"], "bias_ih_l0_g"),
+        (["bias_ih_l0", "parametrizations.bias_hh_l0.original"], "remove_parametrizations"),
+    ],
+)
+def test_a_torch_bias_that_cannot_be_worked_out_is_refused(random, keys, reason):
+    state = {"weight_ih_l0": random(24, 4), "weight_hh_l0": random(24, 6)}
+    with pytest.raises(ValueError, match=reason):
+        sdk.lstm_from_torch(state | {key: random(24) for key in keys})
+
+
+def test_the_biases_of_other_layers_and_directions_are_not_taken_for_ours(random):
+    state = {"weight_ih_l1": random(24, 4), "weight_hh_l1": random(24, 6)}
+    others = ["bias_ih_l10", "bias_ih_l1_reverse", "bias_hh_l1_reverse_orig", "head.bias_ih_l1"]
+    assert "bias" not in sdk.lstm_from_torch(state | {key: random(24) for key in others}, 1)
