@@ -10,6 +10,7 @@ import pytest
 from safetensors.numpy import save_file
 
 from kernelserve.errors import StartupError
+from kernelserve.runtime import checkpoints
 from kernelserve.runtime.checkpoints import CheckpointFolder, SavedVariable, Snapshot
 from kernelserve_client._values import ITEM_SIZES, Tensor
 
@@ -38,6 +39,19 @@ def test_every_dtype_and_name_survives(folder, shape):
     assert folder.restore() == (snapshot, False)
 
 
+@pytest.mark.parametrize("name_length", [4, 128])
+def test_variables_that_do_not_fit_the_header_survive(folder, tmp_path, monkeypatch, name_length):
+    monkeypatch.setattr(checkpoints, "_HEADER_BYTES_FOR_VARIABLES", 20_000)
+    forms = [("float32", 2), ("bfloat16",), ("int8", 0, *[2**61] * 31)]
+    variables = {f"{n:0{name_length}}": saved(*forms[n % 3]) for n in range(1000)}
+    snapshot = Snapshot(variables | {"large": saved("float32", 100)})
+    folder.write(snapshot)
+    assert folder.restore() == (snapshot, False)
+    content = (tmp_path / FILE).read_bytes()
+    header = content[8 : 8 + int.from_bytes(content[:8], "little")]
+    assert len(header) < 20_000 and b'"large":{"dtype"' in header
+
+
 def test_a_new_folder_has_no_variables(folder):
     assert folder.restore() == (Snapshot({}, []), False)
 
@@ -55,7 +69,7 @@ def test_no_flipped_bit_or_lost_tail_is_restored_as_something_else(folder, tmp_p
 
 
 @pytest.mark.parametrize(
-    ("metadata", "advice"), [({"format_version": "2"}, "upgrade"), (None, "not written by")]
+    ("metadata", "advice"), [({"format_version": "3"}, "upgrade"), (None, "not written by")]
 )
 def test_another_format_is_refused(folder, tmp_path, metadata, advice):
     save_file({"a": np.ones(2)}, tmp_path / FILE, metadata)

@@ -15,16 +15,20 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import xxhash
 
 from kernelserve.errors import ServiceError, StartupError
 from kernelserve.runtime.tensor_files import TensorFileError, read_tensors, write_tensors
 from kernelserve_client._values import Tensor
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 # safetensors keeps one key for itself. No variable's name has a slash.
 _ESCAPED_NAMES = {"__metadata__": "/__metadata__"}
+_OVERFLOW = "/overflow"
+# safetensors refuses a header of 100 MB. Idempotency records take under half of that.
+_HEADER_BYTES_FOR_VARIABLES = 50_000_000
 
 
 @dataclass(slots=True)
@@ -39,7 +43,7 @@ class Snapshot:
     """All variables at one moment, and the idempotency records of the writes that they hold."""
 
     variables: dict[str, SavedVariable] = field(default_factory=dict)
-    applied: list[Any] = field(default_factory=list)
+    applied: dict[str, Any] | list[Any] = field(default_factory=list)  # a list in format 1
 
 
 class CheckpointFolder:
@@ -82,6 +86,10 @@ class CheckpointFolder:
         shutil.rmtree(self._unfinished, ignore_errors=True)
         self._current = checksum if clean else None
         return snapshot, clean
+
+    def written_at(self) -> float | None:
+        """When the checkpoint was written, if there is one."""
+        return self._checkpoint.stat().st_mtime if self._checkpoint.exists() else None
 
     def write(self, snapshot: Snapshot) -> int:
         """Replace the checkpoint durably, and return its size. Blocks."""
@@ -144,34 +152,58 @@ class CheckpointFolder:
 
 
 def _encode(snapshot: Snapshot) -> tuple[dict[str, Tensor], dict[str, str]]:
-    tensors, stamps = {}, {}
+    tensors, stamps, overflow = {}, {}, []
+    listed = _that_fit_the_header(snapshot.variables)
     for name, saved in snapshot.variables.items():
-        tensors[_ESCAPED_NAMES.get(name, name)] = saved.tensor
-        stamps[name] = {"epoch": saved.epoch, "version": saved.version}
+        tensor = saved.tensor
+        if name in listed:
+            tensors[_ESCAPED_NAMES.get(name, name)] = tensor
+            stamps[name] = {"epoch": saved.epoch, "version": saved.version}
+        else:
+            form = (tensor.dtype, tensor.shape, tensor.data)
+            overflow.append((name, *form, saved.epoch, saved.version))
+    if overflow:
+        packed = msgspec.msgpack.encode(overflow)
+        tensors[_OVERFLOW] = Tensor("uint8", (len(packed),), memoryview(packed))
     state = json.dumps({"variables": stamps, "applied": snapshot.applied}, separators=(",", ":"))
     return tensors, {
         "format_version": str(FORMAT_VERSION),
         "state": state,
-        "checksum": _checksum(state, tensors),
+        "checksum": _checksum(f"{FORMAT_VERSION}:{state}", tensors),
     }
+
+
+def _that_fit_the_header(variables: dict[str, SavedVariable]) -> set[str]:
+    """The largest, since the others are copied once more."""
+    names, room = set(), _HEADER_BYTES_FOR_VARIABLES
+    for name in sorted(variables, key=lambda name: -len(variables[name].tensor.data)):
+        room -= 2 * len(name) + len(str(variables[name].tensor.shape)) + 160  # with its stamp
+        if room < 0:
+            break
+        names.add(name)
+    return names
 
 
 def _decode(tensors: dict[str, Tensor], metadata: dict[str, str]) -> Snapshot:
     version = metadata.get("format_version")
-    if version not in (None, str(FORMAT_VERSION)):
+    if version not in (None, "1", str(FORMAT_VERSION)):
         raise TensorFileError(
-            f"its format_version is {version!r:.20} and this release reads {FORMAT_VERSION}; "
+            f"its format_version is {version!r:.20} and this release reads up to {FORMAT_VERSION}; "
             "if a newer release wrote it, upgrade kernelserve"
         )
     if not {"format_version", "state", "checksum"} <= metadata.keys():
         raise TensorFileError("it is damaged, or was not written by kernelserve")
-    if metadata["checksum"] != _checksum(metadata["state"], tensors):
+    prefix = "" if version == "1" else f"{version}:"
+    if metadata["checksum"] != _checksum(prefix + metadata["state"], tensors):
         raise TensorFileError("it is damaged: its content does not match its checksum")
     state = json.loads(metadata["state"])
     variables = {
         name: SavedVariable(tensors[_ESCAPED_NAMES.get(name, name)], **stamp)
         for name, stamp in state["variables"].items()
     }
+    if _OVERFLOW in tensors:
+        for name, dtype, shape, data, *stamp in msgspec.msgpack.decode(tensors[_OVERFLOW].data):
+            variables[name] = SavedVariable(Tensor(dtype, tuple(shape), memoryview(data)), *stamp)
     return Snapshot(variables, state["applied"])
 
 
