@@ -148,8 +148,8 @@ class Engine:
             )
         return await self._persistence.save()
 
-    def tensors(self) -> list[dict[str, Any]]:
-        return [stored.describe() for stored in self._store.everything()]
+    def tensors(self, name: str | None = None) -> list[dict[str, Any]]:
+        return [stored.describe() for stored in self._store.listed(name)]
 
     def models(self) -> dict[str, dict[str, Any]]:
         return {name: model.description for name, model in self._models.items()}
@@ -162,6 +162,9 @@ class Engine:
 
     def store_stats(self) -> dict[str, int]:
         return self._store.stats()
+
+    def checkpoint_stats(self) -> dict[str, float] | None:
+        return self._persistence.stats() if self._persistence else None
 
     def info(self) -> dict[str, object]:
         return self._info
