@@ -2,9 +2,11 @@
 
 import contextlib
 import http.client
+import os
 import random
 import resource
 import shutil
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -13,6 +15,7 @@ import numpy as np
 from numpy.testing import assert_array_equal
 from safetensors.numpy import load_file
 
+from api.support import metric
 from harness import serve, wait_until
 from runtime.support import (
     DATA,
@@ -181,6 +184,7 @@ def test_the_timer_reports_a_full_disk_and_tries_again(tmp_path):
         limit_file_size(server, 1 << 19)
         variable(server, "table", np.ones((512, 512), np.float32))
         server.wait_for_log("cannot write a checkpoint")
+        assert metric(server, "checkpoint_failures_total") > 0
         limit_file_size(server, resource.RLIM_INFINITY)
         path = tmp_path / FILE
         wait_until(lambda: path.exists() and "table" in load_file(path), "a checkpoint")
@@ -200,3 +204,50 @@ def test_a_version_1_checkpoint_is_served_by_one_server_at_a_time(tmp_path):
         ok(add_in_place(server, TABLE, np.ones((2, 3), np.float32), {"Idempotency-Key": "k"}))
         assert_array_equal(read(server, TABLE), np.arange(6).reshape(2, 3) + 1)
         assert read(server, {"ref": "__metadata__"}) == 7
+
+
+def test_the_timer_outlives_any_failure(tmp_path):
+    script = """
+from kernelserve.cli import main
+from kernelserve.runtime.checkpoints import CheckpointFolder
+
+write, failures = CheckpointFolder.write, [MemoryError(), RuntimeError("unforeseen")]
+
+def fail_at_first(*arguments):
+    if failures:
+        raise failures.pop()
+    return write(*arguments)
+
+CheckpointFolder.write = fail_at_first
+main()
+"""
+    flags = ("--data-dir", tmp_path, "--checkpoint-interval", 0.05)
+    with serve(*flags, program=[sys.executable, "-c", script]) as server:
+        variable(server, "table", ONES)
+        wait_until((tmp_path / FILE).exists, "a checkpoint")
+        assert metric(server, "checkpoint_failures_total") == 2
+        server.wait_for_log("(?s)unforeseen.*no memory")
+
+
+def test_the_age_of_a_checkpoint_counts_from_its_writing(tmp_path):
+    shutil.copy(DATA / "checkpoint_v1" / FILE, tmp_path)
+    os.utime(tmp_path / FILE, (0, time.time() - 86_400))
+    with serve("--data-dir", tmp_path) as server:
+        assert metric(server, "checkpoint_age_seconds") >= 86_400
+        ok(checkpoint(server))
+        assert metric(server, "checkpoint_age_seconds") < 86_400
+
+
+def test_the_keys_in_a_version_1_checkpoint_are_recognised_and_saved_again(tmp_path):
+    shutil.copy(DATA / "checkpoint_v1_keys" / FILE, tmp_path)
+    for _ in range(2):
+        with serve("--data-dir", tmp_path) as server:
+            put = ok(server.request("PUT", "/v1/tensors/table", ONES, {"Idempotency-Key": "put"}))
+            assert (put["version"], put["created"]) == (1, True)
+            added = ok(add_in_place(server, TABLE, ONES, {"Idempotency-Key": "clé"}))
+            assert added["variables"] == {"table": {"epoch": put["epoch"], "version": 2}}
+            ok(server.request("DELETE", "/v1/tensors/gone", None, {"Idempotency-Key": "delete"}))
+            reused = add_in_place(server, TABLE, 2 * ONES, {"Idempotency-Key": "clé"})
+            refused(reused, 422, "idempotency_key_reused")
+            assert_array_equal(read(server, TABLE), 2 * ONES)
+            ok(checkpoint(server))

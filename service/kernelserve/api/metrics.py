@@ -100,7 +100,7 @@ class Metrics(Collector):
         """What the service and the engine count for themselves, read when scraped."""
         service, engine = self._service, self._service.engine
         cache, store = engine.cache_stats(), engine.store_stats()
-        gauges = {
+        gauges: dict[str, tuple[str, float]] = {
             "queue_depth": ("Requests waiting for the compute thread", engine.queue_depth),
             "requests_in_flight": ("Requests being served, this one included", service.active),
             "in_flight_bytes": ("Bodies and replies held", service.bytes_in_flight),
@@ -112,13 +112,16 @@ class Metrics(Collector):
             "store_bytes": ("Memory of the resident tensors", store["bytes"]),
             "store_max_bytes": ("Limit on the resident tensors", store["max_bytes"]),
         }
-        counters = {
+        counters: dict[str, tuple[str, float]] = {
             "cache_hits": ("Plans found in the cache", cache["hits"]),
             "cache_misses": ("Plans built", cache["misses"]),
             "cache_evictions": ("Plans evicted", cache["evictions"]),
             "packings": ("Weights packed", cache["packings"]),
             "store_evictions": ("Constants evicted", store["evictions"]),
         }
+        if saves := engine.checkpoint_stats():
+            gauges["checkpoint_age_seconds"] = ("Time since the last checkpoint", saves["age"])
+            counters["checkpoint_failures"] = ("Checkpoints that failed", saves["failures"])
         for family, values in ((GaugeMetricFamily, gauges), (CounterMetricFamily, counters)):
             for name, (meaning, value) in values.items():
                 yield family(f"kernelserve_{name}", meaning, value=value)

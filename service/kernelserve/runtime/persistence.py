@@ -5,6 +5,8 @@ from __future__ import annotations
 import asyncio
 import logging
 import math
+import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +37,15 @@ class Persistence:
         self._scheduler = scheduler
         self._writing = asyncio.Lock()
         self._saved_writes = self._restore()
+        self._saved_at = self._folder.written_at() or time.time()
+        self._failures = 0
+        # Started now. A pool that cannot start a thread raises but keeps the job, which would
+        # later write its stale snapshot over a newer one.
+        self._writer = ThreadPoolExecutor(1, "checkpoint")
+        self._writer.submit(int)
+
+    def stats(self) -> dict[str, float]:
+        return {"age": max(time.time() - self._saved_at, 0), "failures": self._failures}
 
     async def save(self) -> dict[str, Any]:
         # Shielded, since a write goes on in its thread even if whoever asked is cancelled.
@@ -42,12 +53,14 @@ class Persistence:
 
     async def save_every(self, seconds: float) -> None:
         while True:
-            await asyncio.sleep(seconds)
             try:
+                await asyncio.sleep(seconds)
                 if self._store.writes != self._saved_writes:
                     await self.save()
             except ServiceError as error:
                 _log.error(error.message)
+            except Exception:
+                _log.exception("the checkpoint timer failed, and will try again")
 
     async def close(self) -> None:
         try:
@@ -57,15 +70,27 @@ class Persistence:
                 await self.save()
             self._folder.mark_clean()
         finally:
+            self._writer.shutdown()
             self._folder.close()
 
     async def _save(self) -> dict[str, Any]:
+        try:
+            return await self._write()
+        except Exception as error:
+            self._failures += 1
+            if isinstance(error, ServiceError):
+                raise
+            _log.exception("a checkpoint failed")
+            cause = "there is no memory for it" if isinstance(error, MemoryError) else repr(error)
+            raise ServiceError("checkpoint_failed", f"cannot write a checkpoint: {cause}") from None
+
+    async def _write(self) -> dict[str, Any]:
         async with self._writing:
             task = Task(self._snapshot, Caller(), math.inf)
             snapshot, writes = await self._scheduler.run(task, bounded=False)
             self._saved_writes = None
-            size = await asyncio.to_thread(self._folder.write, snapshot)
-            self._saved_writes = writes
+            size = await asyncio.wrap_future(self._writer.submit(self._folder.write, snapshot))
+            self._saved_writes, self._saved_at = writes, time.time()
         saved = snapshot.variables.items()
         stamps = {name: {"epoch": each.epoch, "version": each.version} for name, each in saved}
         return {"variables": stamps, "bytes": size}
