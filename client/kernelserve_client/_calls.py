@@ -12,7 +12,7 @@ from urllib.parse import quote
 
 import msgspec
 
-from ._errors import ServerError, TensorNotFound, TooLarge
+from ._errors import KernelserveError, ServerError, TensorNotFound, TooLarge, refusal
 from ._operands import LIST_INPUT, Inputs, plain_attributes
 from ._program import Program
 from ._residents import Constant
@@ -25,6 +25,7 @@ STATE = "Kernelserve-State: 1\r\n"
 IF_ABSENT = "If-None-Match: *\r\n"
 # Each round may reach another replica. More would mean that the store cannot hold them all.
 UPLOAD_ROUNDS = 16
+STORE_ENTRY_BYTES = 512  # what a server counts for a tensor, beyond its data
 
 T = TypeVar("T")
 
@@ -118,14 +119,37 @@ class Call:
         """For constants that together are more than one body may hold."""
         request = self._request(inputs, headers)
         route = STATE if inputs.variables else ""
-        for _ in range(UPLOAD_ROUNDS):
+        for round_ in range(UPLOAD_ROUNDS):
             try:
                 return (yield from transport.send(request, deadline))
             except TensorNotFound as error:
                 missing = _missing(error, inputs)
+            if round_ == 0:  # Uploads that cannot help would still evict others' constants.
+                yield from self._require_room(transport, inputs, route, deadline)
             for name in missing:
                 yield from upload(transport, inputs.constants[name], deadline, route)
-        return (yield from transport.send(request, deadline))
+        try:
+            return (yield from transport.send(request, deadline))
+        except TensorNotFound as error:
+            _missing(error, inputs)
+        raise self._store_full(f"were evicted again after each of {UPLOAD_ROUNDS} uploads")
+
+    def _require_room(
+        self, transport: Transport, inputs: Inputs, route: str, deadline: float
+    ) -> Waiting[None]:
+        body = yield from transport.send(Request("GET", "/v1/info", None, route), deadline)
+        room = read(_room_for_constants, body)
+        constants = inputs.constants.values()
+        needed = sum(len(each._tensor.data) + STORE_ENTRY_BYTES for each in constants)
+        if needed > room:
+            raise self._store_full(f"need {needed:,} bytes, but the store has {room:,} for them")
+
+    def _store_full(self, problem: str) -> KernelserveError:
+        message = (
+            f"{self.place}: the constants are too large to send with the call (max_body_bytes), "
+            f"and {problem} (max_store_bytes). Raise either limit."
+        )
+        return refusal(507, {"code": "store_full", "message": message})
 
     def _inputs(self, attach: Container[str]) -> Inputs:
         return Inputs(self.place, self.operands, attach, self.list_input, self.shapes_only)
@@ -165,6 +189,11 @@ def path_of(collection: str, name: str) -> str:
     if not name.strip("."):
         raise ValueError(f"{name!r} is not a name")  # A proxy would read it as another path.
     return f"/v1/{collection}/{quote(name, safe=':')}"
+
+
+def _room_for_constants(body: memoryview) -> int:
+    info = unpack(body)
+    return int(info.get("bytes_for_constants", info["limits"]["max_store_bytes"]))
 
 
 def _outputs_field(outputs: Sequence[str] | None) -> dict[str, Any]:

@@ -10,6 +10,7 @@ import functools
 import os
 from collections.abc import Callable, Coroutine, Mapping, Sequence
 from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar, cast, overload
+from urllib.parse import quote
 
 from numpy.typing import NDArray
 
@@ -219,8 +220,9 @@ class Core(OperatorsWithGradients[R]):
 
     def _describe(self, name: str) -> Waiting[Any]:
         # From the list, because asking for the variable itself would download its value.
-        for tensor in (yield from self._ask(Request("GET", "/v1/tensors", None, STATE), "tensors")):
-            if tensor["name"] == name:
+        request = Request("GET", f"/v1/tensors?name={quote(name, safe='')}", None, STATE)
+        for tensor in (yield from self._ask(request, "tensors")):
+            if tensor["name"] == name:  # An older server lists them all.
                 return tensor
         message = f"there is no variable {name!r}; give variable() an initial value to create it"
         raise refusal(404, {"code": "tensor_not_found", "message": message, "names": [name]})

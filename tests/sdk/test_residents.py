@@ -180,3 +180,39 @@ def test_a_crash_fails_no_call_on_constants_and_reports_the_rollback(tmp_path, r
         total.reattach()
         ks.axpy([1000.0], total, in_place=True)
         assert total.read() == 1001
+
+
+def test_attaching_fetches_one_description(relay, server, ks, name):
+    def measure(exchange, _):
+        status, body = exchange.ask(server)
+        sizes.append(len(body))
+        return exchange.reply(status, body)
+
+    sizes = []
+    for n in range(5):
+        ks.variable(f"{name}.{n}", np.zeros(1000, np.float32))
+    attached = sdk.Client(relay(measure).url).variable(f"{name}.3")
+    attached.reattach()
+    assert (attached.name, attached.shape) == (f"{name}.3", (1000,))
+    assert len(sizes) == 2 and max(sizes) < 200
+    with pytest.raises(sdk.TensorNotFound):
+        ks.variable(f"{name}.3&other=é")
+
+
+def test_constants_that_cannot_fit_the_store_are_refused_before_any_upload(random):
+    with serve("--max-body-bytes", 500_000, "--max-store-bytes", 1_000_000) as server:
+        ks = sdk.Client(server.url)
+
+        def join(count, size):
+            parts = [sdk.Constant(random(size)) for _ in range(count)]
+            assert_array_equal(ks.concat(parts).out, np.concatenate(parts))
+
+        bystander = ks.put(random(4))
+        with pytest.raises(sdk.StoreFull, match="max_store_bytes"):
+            join(3, 100_000)
+        for name in "ab":
+            ks.variable(name, random(100_000))
+        with pytest.raises(sdk.StoreFull, match="max_store_bytes"):
+            join(4, 40_000)
+        assert [each["name"] for each in ks.tensors()] == ["a", "b", bystander.name]
+        join(3, 40_000)  # more than the store has left, but they can travel with the call

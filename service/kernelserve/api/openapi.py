@@ -83,9 +83,10 @@ def document(service: Service) -> _Json:
 
 def _tensor_routes() -> dict[tuple[str, str], _Json]:
     tensor, one = named("Tensor"), "/v1/tensors/{name}"
+    only = {"name": "name", "in": "query", "schema": STRING, "description": "List only this one"}
     return {
         ("post", "/v1/tensors"): _operation("Store a constant", tensor, _TENSOR),
-        ("get", "/v1/tensors"): _operation("The resident tensors"),
+        ("get", "/v1/tensors"): _operation("The resident tensors") | {"parameters": [only]},
         ("put", one): _operation("Store a variable, or a constant by its hash", tensor, _TENSOR),
         ("get", one): _operation("Read a tensor", reply=tensor),
         ("delete", one): _operation("Delete a tensor"),
@@ -147,7 +148,7 @@ def _placed(operation: _Json, tag: str, method: str, path: str) -> _Json:
     return operation | {
         "tags": [tag],
         "operationId": method + re.sub("[{}]", "", path).replace("/", "_"),
-        "parameters": parameters,
+        "parameters": parameters + operation.get("parameters", []),
         "responses": operation["responses"] | {"default": _response("A refusal", error)},
         **({"security": []} if path in HEALTH_PATHS else {}),
     }

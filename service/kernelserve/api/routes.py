@@ -8,6 +8,7 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 from time import perf_counter
 from typing import Any
+from urllib.parse import parse_qsl
 
 from fastapi import FastAPI, Request, Response
 from fastapi_offline import FastAPIOffline
@@ -63,7 +64,8 @@ async def _list_models(exchange: Exchange) -> Reply:
 
 @_route("GET", "/v1/tensors")
 async def _list_tensors(exchange: Exchange) -> Reply:
-    return exchange.reply({"tensors": exchange.service.engine.tensors()})
+    query = dict(parse_qsl(exchange.scope["query_string"].decode("latin-1")))
+    return exchange.reply({"tensors": exchange.service.engine.tensors(query.get("name"))})
 
 
 @_route("POST", "/v1/tensors")
@@ -144,6 +146,7 @@ async def _info(exchange: Exchange) -> Reply:
             **service.engine.info(),
             "batching": service.settings.batching,
             "variables": service.settings.variables,
+            "bytes_for_constants": service.engine.store_stats()["bytes_for_constants"],
             "limits": service.settings.limits(),
         }
     )

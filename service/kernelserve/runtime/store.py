@@ -186,9 +186,13 @@ class Store:
         with self._lock:
             return list(self._variables.values())
 
-    def everything(self) -> list[Stored]:
+    def listed(self, name: str | None) -> list[Stored]:
+        """Every tensor, or only the one with this name. It does not count as a use."""
         with self._lock:
-            return [*self._variables.values(), *self._constants.values()]
+            if name is None:
+                return [*self._variables.values(), *self._constants.values()]
+            stored = self._variables.get(name) or self._constants.get(name)
+        return [stored] if stored else []
 
     def stats(self) -> dict[str, int]:
         return {
@@ -196,6 +200,7 @@ class Store:
             "variables": len(self._variables),
             "bytes": self._constant_bytes + self._variable_bytes,
             "max_bytes": self._max_bytes,
+            "bytes_for_constants": self._max_bytes - self._variable_bytes,
             "evictions": self._evictions,
         }
 
