@@ -10,6 +10,8 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import logging
+import math
+import re
 from collections.abc import Sequence
 from http import HTTPStatus
 from time import monotonic
@@ -36,6 +38,9 @@ _ASGI = {"version": "3.0", "spec_version": "2.4"}
 _CLOSE = (b"connection", b"close")
 _STATUS_LINES = {s.value: f"HTTP/1.1 {s.value} {s.phrase}".encode() for s in HTTPStatus}
 _FRAMING = frozenset({b"content-length", b"transfer-encoding", b"connection", b"expect"})
+_V2_TARGET = re.compile(r"(\w+://[^/]*)?/v2")
+# Seconds of silence before a connection may be cut to make room for another.
+_IDLE_GRACE, _UPLOAD_GRACE = 0.1, 1.0
 
 
 class Connection(Stream):
@@ -51,6 +56,17 @@ class Connection(Stream):
         self._server: Any = server_state
         self._poll_seconds = settings.busy_poll_us / 1e6
         self._prompt = False
+        self._idle_since = monotonic()
+        self._request: _Request | None = None  # while the application has it
+
+    @property
+    def spare_from(self) -> float:
+        """When cutting this connection would lose no work: it is idle, or its upload stalled."""
+        if self._request is None:
+            return self._idle_since + _IDLE_GRACE
+        if self._request.uploading:
+            return self.deadline - self.io_timeout + _UPLOAD_GRACE
+        return math.inf
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         super().connection_made(transport)
@@ -68,6 +84,13 @@ class Connection(Stream):
         """Called by uvicorn, after the drain. Closing may wait on the peer, so not for long."""
         self.transport.close()
         asyncio.get_running_loop().call_later(1, self.transport.abort)
+
+    def _watch(self) -> None:
+        try:
+            super()._watch()
+        except Exception:  # with no timer, nothing else would ever end the connection
+            _log.exception("a connection's timer failed")
+            self.transport.abort()
 
     async def _serve(self) -> None:
         peer, own = map(self.transport.get_extra_info, ("peername", "sockname"))
@@ -104,10 +127,12 @@ class Connection(Stream):
             await request.refuse(error)
             return False
         Connection._serving += 1
+        self._request = request
         try:
             await self._app(scope, request.receive, request.send)
         finally:
             Connection._serving -= 1
+            self._request, self._idle_since = None, monotonic()
         return request.reusable
 
     async def _await_request(self) -> None:
@@ -146,6 +171,10 @@ class _Request:
         self._chunks: _Chunks | None = None
         self._start: Message = {}
         self._reply: list[Buffer] = []
+
+    @property
+    def uploading(self) -> bool:
+        return not self._received and bool(self._unread or self._chunks)
 
     def on_url(self, piece: bytes) -> None:
         self._target += piece
@@ -255,7 +284,11 @@ class _Request:
             await self._write(self._start["status"], self._start["headers"], body)
 
     async def refuse(self, error: ServiceError) -> None:
-        body = dump_json({"error": {"code": error.code, "message": error.message}})
+        # The parser may have given up before the target, or never have been fed.
+        target = self._target or b"".join(self._stream.pending[:1024].split()[1:2])
+        is_v2 = _V2_TARGET.match(unquote(target.decode("latin-1")))
+        described = {"code": error.code, "message": error.message}
+        body = dump_json({"error": error.message if is_v2 else described})
         headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
         with contextlib.suppress(ConnectionError):
             await self._write(error.status, [*headers, _CLOSE], [body])

@@ -24,6 +24,7 @@ from kernelserve.runtime.engine import Engine
 from kernelserve.settings import Settings
 
 from . import sockets
+from .acceptor import Acceptor
 from .connection import Connection
 from .logs import logging_to_stderr
 
@@ -32,12 +33,22 @@ _log = logging.getLogger(__name__)
 
 def serve(settings: Settings) -> None:
     """Serve until SIGTERM or SIGINT."""
-    with logging_to_stderr(settings), contextlib.ExitStack() as stack:
+    with logging_to_stderr(settings), _logging_hangups(), contextlib.ExitStack() as stack:
         tls = sockets.tls_context(settings)
         plans = read_warmup_file(settings, settings.warmup) if settings.warmup else []
         tcp = stack.enter_context(sockets.bind_tcp(settings))
         unix = stack.enter_context(sockets.bind_unix(settings.uds)) if settings.uds else None
         uvloop.run(_run(settings, plans, tcp, unix, tls))
+
+
+@contextlib.contextmanager
+def _logging_hangups() -> Iterator[None]:
+    """Not through the event loop, which puts the fatal default back when it closes."""
+    previous = signal.signal(signal.SIGHUP, lambda *_: _log.info("ignoring SIGHUP"))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGHUP, previous)
 
 
 async def _run(
@@ -53,7 +64,10 @@ async def _run(
 
     service = Service(settings, Engine(settings))
     app = App(service, loopback=sockets.is_loopback(tcp.getsockname()[0]))
-    server = _Server(app, settings, unix, tls)
+    listeners = {tcp: tls}
+    if unix:
+        listeners[unix] = None  # never TLS: the file's permissions protect it
+    server = _Server(app, settings, listeners)
     gc.freeze()  # a full collection would otherwise walk every module, in the middle of a request
     fields = {"version": __version__, **service.engine.info()}
     _log.info("listening on %s", sockets.url_of(tcp, tls is not None), extra={"fields": fields})
@@ -62,7 +76,7 @@ async def _run(
 
     warming = asyncio.create_task(_warm_up(service, plans, stop))
     await asyncio.wait([warming], timeout=0.05)  # with little to warm, no caller sees "starting"
-    serving = asyncio.create_task(server.serve([tcp]))
+    serving = asyncio.create_task(server.serve(sockets=[]))
     serving.add_done_callback(lambda _: stop.set())
 
     await stop.wait()
@@ -114,10 +128,10 @@ async def _drain(service: Service, hurry: asyncio.Event) -> None:
 
 
 class _Server(uvicorn.Server):
-    """uvicorn with our protocol, a Unix socket beside TCP, and the signals left to us."""
+    """uvicorn with our protocol, and with accepting and the signals left to us."""
 
     def __init__(
-        self, app: App, settings: Settings, unix: socket.socket | None, tls: ssl.SSLContext | None
+        self, app: App, settings: Settings, listeners: dict[socket.socket, ssl.SSLContext | None]
     ) -> None:
         config = uvicorn.Config(
             app,
@@ -128,13 +142,11 @@ class _Server(uvicorn.Server):
             log_config=None,
             proxy_headers=False,
             server_header=False,
-            backlog=sockets.BACKLOG,
         )
         config.load()
-        config.ssl = tls
         super().__init__(config)
-        self._unix = unix
-        self._connect = functools.partial(Connection, settings, config, self.server_state)
+        connect = functools.partial(Connection, settings, config, self.server_state)
+        self._acceptor = Acceptor(listeners, connect)
 
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
@@ -142,10 +154,8 @@ class _Server(uvicorn.Server):
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
-        if self._unix:  # never TLS: the file's permissions protect it
-            loop = asyncio.get_running_loop()
-            self.servers.append(
-                await loop.create_unix_server(
-                    self._connect, sock=self._unix, backlog=self.config.backlog
-                )
-            )
+        self._acceptor.start()
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        await self._acceptor.close()
+        await super().shutdown(sockets)

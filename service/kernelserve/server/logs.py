@@ -45,8 +45,10 @@ class _Formatter(logging.Formatter):
         if record.exc_info:
             fields["traceback"] = self.formatException(record.exc_info)
         if not self._as_text:
-            return json.dumps({"time": time, "level": level, "message": message, **fields})
-        pairs = (f"{key}={json.dumps(value)}" for key, value in fields.items())
+            return json.dumps(
+                {"time": time, "level": level, "message": message, **fields}, default=str
+            )
+        pairs = (f"{key}={json.dumps(value, default=str)}" for key, value in fields.items())
         return " ".join((time, level, json.dumps(message)[1:-1], *pairs))
 
 
@@ -56,12 +58,20 @@ class _BackgroundHandler(logging.Handler):
     def __init__(self) -> None:
         super().__init__()
         self._lines: queue.SimpleQueue[str | None] = queue.SimpleQueue()
+        self._dropped = 0  # by `emit`
+        self._unwritten = 0  # by the writer
+        self._reported = 0
         self._writer = threading.Thread(target=self._write, name="logs", daemon=True)
         self._writer.start()
 
     def emit(self, record: logging.LogRecord) -> None:
-        if self._lines.qsize() < _BACKLOG:
+        if self._lines.qsize() >= _BACKLOG:
+            self._dropped += 1
+            return
+        try:
             self._lines.put(self.format(record))
+        except Exception:  # whoever logs is often recovering from a failure, and must go on
+            self._dropped += 1
 
     def finish(self) -> None:
         self._lines.put(None)
@@ -69,7 +79,21 @@ class _BackgroundHandler(logging.Handler):
 
     def _write(self) -> None:
         while (line := self._lines.get()) is not None:
-            data = f"{line}\n".encode()
-            with contextlib.suppress(OSError):
-                while data:  # not through sys.stderr, whose lock a stuck thread would hold at exit
-                    data = data[os.write(sys.stderr.fileno(), data) :]
+            try:
+                self._report_losses()
+                _write_line(line)
+            except Exception:
+                self._unwritten += 1
+
+    def _report_losses(self) -> None:
+        if (lost := self._dropped + self._unwritten) > self._reported:
+            fields = {"lines": lost - self._reported}
+            notice = {"levelname": "WARNING", "msg": "log lines were lost", "fields": fields}
+            _write_line(self.format(logging.makeLogRecord(notice)))
+            self._reported = lost
+
+
+def _write_line(line: str) -> None:
+    data = f"{line}\n".encode()
+    while data:  # not through sys.stderr, whose lock a stuck thread would hold at exit
+        data = data[os.write(sys.stderr.fileno(), data) :]
