@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import argparse
 import importlib
+import signal
 import sys
 from collections.abc import Sequence
-
-from kernelserve import __version__
 
 # Each module has add_arguments(parser) and run(args). Only the chosen one is imported.
 _COMMANDS = {
@@ -19,6 +18,20 @@ _COMMANDS = {
 
 def main(argv: Sequence[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
+    if "serve" in argv[:1]:
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)  # before the imports, which take a while
+    elif "demo" in argv[:1] and signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:
+        signal.signal(signal.SIGHUP, signal.default_int_handler)  # or its server would outlive it
+
+    from kernelserve import bundled_sdk
+
+    with bundled_sdk.checked():
+        return _run(argv)
+
+
+def _run(argv: Sequence[str]) -> int:
+    from kernelserve import __version__
+
     parser = argparse.ArgumentParser(
         prog="kernelserve", description="oneDNN CPU kernels as a network service"
     )

@@ -147,3 +147,22 @@ def test_work_is_taken_during_the_drain_delay_and_a_stalled_caller_is_not_awaite
         os.kill(server.process.pid, signal.SIGINT)
         assert server.process.wait(PATIENCE) == 0
         assert "dropping unfinished requests" in server.log()
+
+
+def test_sighup_ends_nothing():
+    script = """
+import os, signal, sys
+
+def hang_up(event, arguments):
+    if event == "import" and arguments[0] in ("pydantic", "kernelserve._native"):
+        os.kill(os.getpid(), signal.SIGHUP)
+
+sys.addaudithook(hang_up)
+from kernelserve.cli import main
+main()
+"""
+    with serve(program=[sys.executable, "-c", script]) as server:
+        server.process.send_signal(signal.SIGHUP)
+        server.wait_for_log("SIGHUP")
+        assert added(server.request("POST", "/v1/ops/add", ADD))
+    assert server.process.returncode == 0

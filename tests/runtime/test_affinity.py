@@ -50,3 +50,13 @@ def test_a_team_that_does_not_match_the_cpus_is_left_to_the_system(threads):
     with serve("--threads", threads, program=ON_TWO_CPUS) as server:
         multiply(server, 768)
         assert confined_threads(server) == 0
+
+
+@pytest.mark.parametrize(
+    "binding",
+    [{"OMP_PROC_BIND": "true"}, {"OMP_PLACES": "threads"}, {"GOMP_CPU_AFFINITY": str(min(CPUS))}],
+)
+def test_openmp_binding_confines_nothing(binding):
+    with serve(program=ON_TWO_CPUS, env=binding) as server:
+        multiply(server, 256)
+        assert confined_threads(server) == 0
