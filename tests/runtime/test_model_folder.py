@@ -104,3 +104,25 @@ def test_a_name_must_be_safe_in_urls_and_logs(model, name):
 
 def test_a_missing_folder_is_named(tmp_path):
     assert "absent: No such file" in complaint(tmp_path / "absent")
+
+
+def test_a_link_to_a_model_keeps_its_name(model, tmp_path):
+    link = tmp_path / "served" / "scorer"
+    link.parent.mkdir()
+    link.symlink_to(model.rename(tmp_path / "2026-01-02T03:04"))
+    assert load_models(link) == load_models(link.parent) == ORIGINAL
+
+
+@pytest.mark.parametrize("name", ["model.json", "weights.safetensors", "../ranker"])
+def test_a_link_to_nowhere_is_an_error(model, name):
+    (model / name).unlink(missing_ok=True)
+    (model / name).symlink_to("unmounted")
+    for folder in (model.parent, model / name if name == "../ranker" else model):
+        assert f"{(model / name).name} is a link to unmounted" in complaint(folder)
+
+
+@pytest.mark.parametrize("name", ["model.json", "weights.safetensors"])
+def test_a_git_lfs_pointer_is_named(model, name):
+    pointer = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 9\n"
+    (model / name).write_text(pointer)
+    assert f"{name}: it is a Git LFS pointer" in complaint(model)

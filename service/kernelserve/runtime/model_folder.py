@@ -25,7 +25,7 @@ from pydantic import (
 
 from kernelserve.errors import StartupError, unknown_name
 from kernelserve.runtime.messages import Declared, Model, Program, Step
-from kernelserve.runtime.tensor_files import TensorFileError, read_tensors
+from kernelserve.runtime.tensor_files import TensorFileError, read_tensors, refuse_lfs_pointer
 from kernelserve_client._values import ITEM_SIZES, Tensor
 
 FORMAT_VERSION = 1
@@ -41,17 +41,29 @@ _LITTER = frozenset({"lost+found", "__MACOSX", "__pycache__"})
 def load_models(folder: Path) -> list[Model]:
     """Every model in `folder`, by name. The folder may also be a single model."""
     try:
-        if (folder / PROGRAM_FILE).exists():
-            return [_load_model(folder.resolve())]
+        if _exists(folder / PROGRAM_FILE):
+            # A link keeps its name, while its target changes with each revision. "." has none.
+            return [_load_model(folder if _NAME.fullmatch(folder.name) else folder.resolve())]
         return [
             _load_model(entry)
             for entry in sorted(folder.iterdir())
-            if not entry.name.startswith(".") and entry.name not in _LITTER and entry.is_dir()
+            if not entry.name.startswith(".") and entry.name not in _LITTER
+            if _exists(entry) and entry.is_dir()
         ]
     except OSError as error:
         raise StartupError(
             f"--models: cannot read {error.filename or folder}: {error.strerror or error}"
         ) from error
+
+
+def _exists(path: Path) -> bool:
+    """A link to nowhere, such as a volume that is not mounted, must not pass for an absence."""
+    for each in (path, *path.parents):
+        if each.is_symlink() and not each.exists():
+            raise StartupError(
+                f"--models: {each} is a link to {each.readlink()}, which does not exist"
+            )
+    return path.exists()
 
 
 def _known_dtype(dtype: str) -> str:
@@ -128,7 +140,7 @@ def _load_model(folder: Path) -> Model:
             "digits, '_', '.' and '-', and does not start with '.' or '-'."
         )
     path = folder / PROGRAM_FILE
-    if not path.exists():
+    if not _exists(path):
         raise StartupError(
             f"--models: {folder} has no {PROGRAM_FILE}. Each folder in {folder.parent} must be a "
             "model, or have a name that starts with a dot."
@@ -142,8 +154,11 @@ def _load_model(folder: Path) -> Model:
 
 def _read_model_file(path: Path) -> _ModelFile:
     try:
+        refuse_lfs_pointer(path)
         # Given bytes, json skips a byte-order mark and tells UTF-8 from UTF-16.
         document = json.loads(path.read_bytes(), object_pairs_hook=_without_repeats)
+    except TensorFileError as error:
+        raise StartupError(f"cannot load {path}: {error}") from error
     except (ValueError, RecursionError) as error:
         raise StartupError(f"{path} is not valid JSON: {error}") from error
     version = document.get("format_version") if isinstance(document, dict) else None
@@ -172,7 +187,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 def _read_weights(folder: Path) -> dict[str, Tensor]:
     path = folder / WEIGHTS_FILE
-    if not path.exists():
+    if not _exists(path):
         return {}
     try:
         return read_tensors(path)[0]

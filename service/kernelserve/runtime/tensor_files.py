@@ -28,9 +28,16 @@ class TensorFileError(Exception):
     """The file's content is not tensors that we can use."""
 
 
+def refuse_lfs_pointer(path: Path) -> None:
+    """Raises TensorFileError for the stand-in that Git leaves when it lacks LFS. Or OSError."""
+    with path.open("rb") as file:
+        if file.read(64).startswith(b"version https://git-lfs.github.com/spec/"):
+            raise TensorFileError("it is a Git LFS pointer; run `git lfs pull` to fetch the file")
+
+
 def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
     """A file's tensors, copied into writable memory, and its metadata."""
-    path.open("rb").close()  # safetensors reports every failure to open as a missing file
+    refuse_lfs_pointer(path)  # also since safetensors reports any failure to open as a missing file
     try:
         with safetensors.safe_open(path, framework="numpy") as file:
             names = file.keys()
