@@ -10,7 +10,7 @@ import tritonclient.http as triton
 import tritonclient.http.aio as triton_aio
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
-from api.support import JSON
+from api.support import JSON, ask, head
 from kernelserve.ops import OPERATORS
 
 X = np.float32([[1, -2], [3, 4]])
@@ -144,3 +144,31 @@ def test_the_asyncio_client_works(small):
 
     for result in asyncio.run(call()):
         np.testing.assert_array_equal(result.as_numpy("y"), 2 * X)
+
+
+@pytest.mark.parametrize(("model", "expected"), [("relu", [0, 3]), ("double", [-2, 6])])
+def test_the_parameters_that_client_libraries_add_are_ignored(small, model, expected):
+    added = {
+        "content_type": "np",
+        "headers": {"a": "b"},
+        "triton_enable_empty_final_response": True,
+    }
+    tensor = {"name": "x", "shape": [1, 2], "datatype": "FP32", "data": [-1, 3]}
+
+    def infer(parameters):
+        body = json.dumps({"inputs": [tensor], "parameters": parameters}).encode()
+        return small.request("POST", f"/v2/models/{model}/infer", body, JSON)
+
+    assert infer(added).body["outputs"][0]["data"] == expected
+    assert infer(added | {"content_types": 1}).status == 422
+
+
+@pytest.mark.parametrize("path", ["/v2/models/relu/infer", "http://localhost/v2", "/v1/run"])
+@pytest.mark.parametrize(
+    ("line", "status"),
+    [("no colon", 400), ("Transfer-Encoding: gzip, chunked", 400), ("Long: " + "x" * 70_000, 431)],
+    ids=["malformed", "coding", "long"],
+)
+def test_a_request_that_never_reaches_a_route_gets_its_protocols_error(small, path, line, status):
+    reply = ask(small, head(path, line))
+    assert (reply.status, type(reply.body["error"])) == (status, str if "v2" in path else dict)

@@ -5,11 +5,12 @@ import signal
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import numpy as np
 import pytest
 
-from deploy.tools import AUTHORIZED, DEPLOY, KEY, ROOT, run
+from deploy.tools import AUTHORIZED, DEPLOY, KEY, ROOT, background, free_port, get, run
 from harness import wait_until
 from kernelserve_client import Client, Unavailable, VariableRolledBack
 
@@ -116,6 +117,42 @@ def test_an_unmarked_use_of_a_variable_is_told_the_header(cluster, ks, method, p
     assert cluster.proxy.request(method, path, body, marked).status == 200
 
 
+def test_a_request_that_the_proxy_cannot_read_gets_a_string_error(cluster):
+    reply = cluster.proxy.request("GET", "/v2", headers={"Content-Length": "many"})
+    assert (reply.status, type(reply.body["error"])) == (400, str)
+
+
+@pytest.mark.parametrize("path", ["/v1/info", "/v2"])
+def test_a_lost_replica_is_reported_in_the_form_of_the_route(path):
+    class Dying(BaseHTTPRequestHandler):
+        def do_GET(self):
+            if self.path == "/readyz":
+                self.send_response(200)
+                self.end_headers()
+
+    port = free_port()
+    with ThreadingHTTPServer(("127.0.0.1", 0), Dying) as replica, contextlib.ExitStack() as stack:
+        threading.Thread(target=replica.serve_forever).start()
+        stack.callback(replica.shutdown)
+        address = f"127.0.0.1:{replica.server_port}"
+        env = {
+            "LISTEN": f"127.0.0.1:{port}",
+            "ADMIN_LISTEN": f"127.0.0.1:{free_port()}",
+            "NAMESERVER": address,  # never asked, since no replica has a name
+            "STATELESS": address,
+            "VARIABLES": address,
+            "MAX_REPLICAS": "1",
+        }
+        command = ("haproxy", "-db", "-f", DEPLOY / "proxy/haproxy.cfg")
+        proxy = stack.enter_context(background(*command, env=env, port=port))
+        wait_until(lambda: get(proxy, "/readyz") is not None, "the proxy")
+        reply = proxy.request("GET", path, headers={"Kernelserve-State": "1"})
+    message = "The replica stopped before it answered."
+    native = {"code": "replica_lost", "message": message}
+    assert reply.status == 502
+    assert reply.body["error"] == (f"replica_lost: {message}" if path == "/v2" else native)
+
+
 def test_the_job_runs(cluster):
     assert "matches" in run_script(cluster, DEPLOY / "job.py")
 
@@ -152,6 +189,8 @@ def test_with_no_stateless_replica_the_proxy_says_so(cluster, ks):
 
     reply = cluster.proxy.request("GET", "/v1/info", headers=AUTHORIZED)
     assert (reply.status, reply.body["error"]["code"]) == (503, "no_replica")
+    reply = cluster.proxy.request("GET", "/v2/models/relu", headers=AUTHORIZED)
+    assert reply.body == {"error": "no_replica: No stateless replica is ready."}
     assert variable.read().tolist() == [1] * 4
 
     cluster.add("stateless")
@@ -173,6 +212,8 @@ def test_killed_variables_fail_clearly_then_come_back_at_their_checkpoint(cluste
         pytest.raises(Unavailable, match="replica that holds the variables is down"),
     ):
         impatient.variable("killed", ONES)
+    reply = cluster.proxy.request("GET", "/v2", headers=AUTHORIZED | {"Kernelserve-State": "1"})
+    assert reply.body["error"].startswith("variables_unavailable: ")
     assert not any("killed" in names for names in tensors_on_each(cluster, "stateless"))
     assert ks.add(ONES, ONES).out.tolist() == [2] * 4
 

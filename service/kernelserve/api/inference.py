@@ -24,9 +24,9 @@ from .formats import JSON, Body
 from .inference_models import DATATYPES, VERSION, find_model
 
 _HEADER_LENGTH = b"inference-header-content-length"
-# Triton's own request parameters. Every other one is an attribute.
-_RESERVED = frozenset(
-    {"binary_data_output", "timeout", "priority", "sequence_id", "sequence_start", "sequence_end"}
+# The request parameters of Triton and of MLServer. Every other one is an attribute.
+_RESERVED = re.compile(
+    "binary_data_output|timeout|priority|sequence_(id|start|end)|triton_.*|content_type|headers"
 )
 _LIST_ENTRY = re.compile(r"(\w+?)[_.](\d{1,9})", re.ASCII)
 
@@ -120,7 +120,7 @@ def _read_request(
 
     wishes = _read_wishes(fields, parameters)
     outputs = list(wishes.binary) or None
-    attrs = {key: value for key, value in parameters.items() if key not in _RESERVED}
+    attrs = {key: value for key, value in parameters.items() if not _RESERVED.fullmatch(str(key))}
     if is_operator:
         attrs = documents.read_attrs(name, dict(_with_lists(name, attrs)))
         lists = {each.name for each in OPERATORS[name].inputs if each.many}
