@@ -10,6 +10,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import numpy as np
 import pytest
 
+from api.support import head, receive, send
 from deploy.tools import AUTHORIZED, DEPLOY, KEY, ROOT, background, free_port, get, run
 from harness import wait_until
 from kernelserve_client import Client, Unavailable, VariableRolledBack
@@ -117,8 +118,12 @@ def test_an_unmarked_use_of_a_variable_is_told_the_header(cluster, ks, method, p
     assert cluster.proxy.request(method, path, body, marked).status == 200
 
 
-def test_a_request_that_the_proxy_cannot_read_gets_a_string_error(cluster):
-    reply = cluster.proxy.request("GET", "/v2", headers={"Content-Length": "many"})
+def test_a_body_that_the_proxy_cannot_read_gets_a_string_error(cluster):
+    start = head("/v2/models/relu/infer", "Transfer-Encoding: chunked", "Expect: 100-continue")
+    with send(cluster.proxy, start) as connection:
+        assert b"100 Continue" in connection.recv(100)
+        connection.sendall(b"not a chunk\r\n")
+        reply = receive(connection)
     assert (reply.status, type(reply.body["error"])) == (400, str)
 
 

@@ -83,7 +83,7 @@ def document(service: Service) -> _Json:
 
 def _tensor_routes() -> dict[tuple[str, str], _Json]:
     tensor, one = named("Tensor"), "/v1/tensors/{name}"
-    only = {"name": "name", "in": "query", "schema": STRING, "description": "List only this one"}
+    only = {"name": "name", "in": "query", "schema": STRING, "example": "example"}
     return {
         ("post", "/v1/tensors"): _operation("Store a constant", tensor, _TENSOR),
         ("get", "/v1/tensors"): _operation("The resident tensors") | {"parameters": [only]},
