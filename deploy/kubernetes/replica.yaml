@@ -26,8 +26,8 @@ spec:
                 secretKeyRef: {name: kernelserve, key: api-key}
             - {name: KERNELSERVE_MODELS, value: /models}
             - {name: KERNELSERVE_DRAIN_TIMEOUT, value: "60"}
-          # The CPU limit sets the number of kernel threads. The memory limit covers the server's
-          # default limits: lower them together.
+          # The CPU limit sets the number of kernel threads. The memory limit is the budget that
+          # the server derives its own limits from.
           resources:
             requests: {cpu: "2", memory: 4Gi}
             limits: {cpu: "2", memory: 12Gi}

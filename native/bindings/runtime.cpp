@@ -56,12 +56,12 @@ py::buffer_info bytes_of(const Owner& owner, bool readonly) {
   return py::buffer_info(reinterpret_cast<std::uint8_t*>(owner.data()), owner.bytes(), readonly);
 }
 
-py::tuple run_plan(const Plan& plan, const py::list& objects) {
+py::tuple run_plan(const Plan& plan, const py::list& objects, const Cancellation* cancellation) {
   Inputs inputs(plan, objects);
   Outcome outcome;
   {
     const py::gil_scoped_release released;
-    outcome = plan.run(std::move(inputs.buffers));
+    outcome = plan.run(std::move(inputs.buffers), cancellation);
   }
   py::list outputs, groups;
   for (const auto& block : outcome.outputs) outputs.append(view_of(block));
@@ -80,6 +80,11 @@ void bind_plan(py::module_& module) {
       PyErr_SetObject(step_failed.ptr(), py::make_tuple(error.group, error.what()).ptr());
     }
   });
+
+  py::register_local_exception<Cancelled>(module, "Cancelled");
+  py::class_<Cancellation>(module, "Cancellation")
+      .def(py::init())
+      .def("request", &Cancellation::request);
 
   using StepFields = std::tuple<KernelPtr, std::vector<int>, std::vector<int>, int>;
   using InputFields = std::pair<Index, Index>;
@@ -120,11 +125,13 @@ void bind_runtime(py::module_& module) {
 
   bind_plan(module);
 
-  module.def("configure", [](int threads, Index pack_bytes) {
+  module.def("configure", [](int threads, Index pool_bytes) {
     set_thread_count(threads);
-    set_pack_limit(pack_bytes);
+    set_pool_limit(pool_bytes);
     keep_freed_memory();
   });
+  module.def("thread_count", thread_count);
+  module.def("set_pack_limit", set_pack_limit);
   module.def("keep_workers_away", keep_workers_away);
   module.def("release_freed_memory", release_freed_memory);
   module.def("pack_stats", [] {

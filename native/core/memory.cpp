@@ -18,7 +18,6 @@ namespace {
 constexpr Index kMiB = 1 << 20;
 constexpr Index kHugePage = 2 * kMiB;
 constexpr Index kLargestKept = 64 * kMiB;
-constexpr Index kMostBytesKept = 160 * kMiB;
 constexpr std::size_t kMostBlocksKept = 128;
 
 // malloc reuses small blocks well enough. AddressSanitizer can only guard what malloc gave.
@@ -82,7 +81,12 @@ class Pool {
     const std::lock_guard lock(mutex_);
     idle_.push_back({data, bytes});
     idle_bytes_ += bytes;
-    while (idle_bytes_ > kMostBytesKept || idle_.size() > kMostBlocksKept) drop_oldest();
+    while (idle_bytes_ > limit_ || idle_.size() > kMostBlocksKept) drop_oldest();
+  }
+
+  void set_limit(Index bytes) {
+    const std::lock_guard lock(mutex_);
+    limit_ = bytes;
   }
 
   void clear() {
@@ -103,7 +107,7 @@ class Pool {
   };
   std::mutex mutex_;
   std::vector<Idle> idle_;  // oldest first
-  Index idle_bytes_ = 0;
+  Index idle_bytes_ = 0, limit_ = 0;
 };
 
 // Never destroyed: Python may drop blocks after static destructors have run.
@@ -120,6 +124,8 @@ void keep_freed_memory() {
   mallopt(M_TRIM_THRESHOLD, 8 * kMiB);
 #endif
 }
+
+void set_pool_limit(Index bytes) { pool().set_limit(bytes); }
 
 void release_freed_memory() {
   pool().clear();

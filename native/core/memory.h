@@ -10,6 +10,8 @@ constexpr Index kCacheLine = 64;
 // Makes malloc hold on to a few megabytes. Left alone it returns whatever exceeds 128 KiB to the
 // system, and the bodies of each burst of requests then fault their pages in again.
 void keep_freed_memory();
+// Bounds the freed blocks that the pool keeps.
+void set_pool_limit(Index bytes);
 // Returns every free page to the system: the pool's, and those in the middle of malloc's heap.
 void release_freed_memory();
 

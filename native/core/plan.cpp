@@ -73,6 +73,7 @@ void Plan::pack_weights(std::vector<Buffer>& slots) const {
     }
   }
   slots.resize(slot_count_);
+  advance_pack_clock();
   for (const Step& step : steps_) step.kernel->prepare({slots, step.inputs, step.outputs});
 }
 
@@ -82,8 +83,9 @@ void Plan::prepare(std::vector<Buffer> slots) const {
   pack_weights(slots);
 }
 
-Outcome Plan::run(std::vector<Buffer> slots) const {
+Outcome Plan::run(std::vector<Buffer> slots, const Cancellation* cancellation) const {
   const Leadership leadership;
+  watch(cancellation);
   const SingleThreaded single_threaded;
   Outcome outcome;
   outcome.groups.resize(group_count_);
@@ -105,11 +107,13 @@ Outcome Plan::run(std::vector<Buffer> slots) const {
     if (arguments.commit) commits.emplace_back(step.group, std::move(arguments.commit));
     for (const int slot : last_used_by_[index]) slots[slot] = {};
     report.microseconds += stopwatch.lap();
+    throw_if_cancelled();
   }
   for (const int slot : outputs_) {  // no kernel writes an empty result
     outcome.outputs.push_back(slots[slot].block ? slots[slot].block : std::make_shared<Block>(0));
   }
 
+  watch(nullptr);  // a commit that has begun must end
   for (const auto& [group, commit] : commits) {
     commit();
     outcome.groups[group].microseconds += stopwatch.lap();

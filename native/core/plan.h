@@ -3,6 +3,7 @@
 
 #include <vector>
 
+#include "core/cancellation.h"
 #include "core/kernel.h"
 
 namespace kernelserve {
@@ -44,8 +45,8 @@ class Plan {
   // A caller's bytes as an input: where they are, or a copy if they are misaligned.
   Buffer adopt(std::size_t input, const char* data, Index bytes) const;
 
-  // Either changes no variable and throws, or makes every update.
-  Outcome run(std::vector<Buffer> inputs) const;
+  // Either changes no variable and throws, or makes every update. `cancellation` may be null.
+  Outcome run(std::vector<Buffer> inputs, const Cancellation* cancellation) const;
   // Only packs the inputs that are resident weights.
   void prepare(std::vector<Buffer> inputs) const;
 

@@ -21,7 +21,7 @@ class Resident {
   Index bytes() const { return block_.bytes(); }
   bool is_variable() const { return is_variable_; }
 
-  // The pack in this layout, made by `fill` if there is none. Null if it is too large to keep.
+  // The pack in this layout, made by `fill` if there is none. Null if there is no room for it.
   std::shared_ptr<Block> pack(const PackLayout& layout, Index bytes,
                               const std::function<void(char*)>& fill) const;
   // Call after writing to data().
@@ -30,14 +30,20 @@ class Resident {
  private:
   Block block_;
   bool is_variable_;
+  // By the pack clock: the last run that wanted a pack of this tensor, and the one before that.
+  mutable Index wanted_, wanted_before_;
 };
 
 struct PackStats {
   Index count, bytes, packings;
 };
 
-// Past the limit, the packs used least recently go.
+// Past the limit, a pack makes way only if it has lain unused since the newcomer's tensor was last
+// wanted. Dropping the least recently used one regardless would drop, from weights that are used
+// in turn, always the one that is needed next.
 void set_pack_limit(Index bytes);
+// Call it as each run of a plan starts.
+void advance_pack_clock();
 PackStats pack_stats();
 
 }  // namespace kernelserve

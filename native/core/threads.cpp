@@ -66,7 +66,13 @@ class Team {
   int size() const { return static_cast<int>(shares_.size()); }
 
   void lead() { leader_.lock(); }
-  void resign() { leader_.unlock(); }
+  void resign() {
+    watch(nullptr);
+    leader_.unlock();
+  }
+
+  void watch(const Cancellation* cancellation) { cancellation_ = cancellation; }
+  bool is_cancelled() const { return cancellation_ && cancellation_->is_requested(); }
 
   void run(Index count, void (*task)(const void*, Index, int), const void* closure) {
     affinity_.follow_leader();
@@ -82,6 +88,7 @@ class Team {
     state_ -= kOpen;
     spin_until([&] { return state_ % kOpen == 0; });
     if (failure_) std::rethrow_exception(std::exchange(failure_, nullptr));
+    if (is_cancelled()) throw Cancelled();
   }
 
  private:
@@ -97,7 +104,7 @@ class Team {
   void work(int worker) {
     for (int turn = 0; turn < size(); ++turn) {
       Share& share = shares_[(worker + turn) % size()];
-      while (share.next.load(std::memory_order_relaxed) < share.end) {
+      while (share.next.load(std::memory_order_relaxed) < share.end && !is_cancelled()) {
         const Index index = share.next.fetch_add(1, std::memory_order_relaxed);
         if (index < share.end) attempt(index, worker);
       }
@@ -147,6 +154,7 @@ class Team {
   }
 
   std::vector<Share> shares_;
+  const Cancellation* cancellation_ = nullptr;
   Affinity affinity_;
   std::mutex leader_, sleep_mutex_, failure_mutex_;
   std::exception_ptr failure_;
@@ -180,6 +188,12 @@ Leadership::Leadership() : float_mode_(flush_subnormals()) { the_team().lead(); 
 Leadership::~Leadership() {
   the_team().resign();
   restore_float_mode(float_mode_);
+}
+
+void watch(const Cancellation* cancellation) { the_team().watch(cancellation); }
+
+void throw_if_cancelled() {
+  if (the_team().is_cancelled()) throw Cancelled();
 }
 
 void run_tasks(Index count, void (*task)(const void*, Index, int), const void* closure) {

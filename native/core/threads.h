@@ -6,6 +6,7 @@
 
 #include <algorithm>
 
+#include "core/cancellation.h"
 #include "core/memory.h"
 
 namespace kernelserve {
@@ -24,12 +25,19 @@ class Leadership {
   unsigned float_mode_;
 };
 
+// For the leader. Until this is next called, loops throw Cancelled once `cancellation` is
+// requested. With null, they run to their end.
+void watch(const Cancellation* cancellation);
+void throw_if_cancelled();
+
 // Costs are in floating-point operations of a product, about 100 to the nanosecond.
 constexpr Index kCostPerElement = 16;  // of one pass over memory
 // Sharing a loop costs about a microsecond, which work of less than 4 µs does not win back.
 constexpr Index kLeastSharedCost = 400'000;
 // Ranges of this cost are long enough to hide claiming one, and short enough to balance the end.
 constexpr Index kRangeCost = 200'000;
+// No range is longer than this, about 10 ms, so that a cancellation is soon noticed.
+constexpr Index kLongestRangeCost = 1'000'000'000;
 
 void run_tasks(Index count, void (*task)(const void* closure, Index index, int worker),
                const void* closure);
@@ -39,13 +47,17 @@ void run_tasks(Index count, void (*task)(const void* closure, Index index, int w
 template <class Body>
 void parallel_for(Index count, Index cost_each, const Body& body) {
   if (count <= 0) return;
+  throw_if_cancelled();
   cost_each = std::max<Index>(cost_each, 1);
-  if (thread_count() == 1 || count <= std::max<Index>(kLeastSharedCost / cost_each, 1)) {
+  const Index fewest_ranges = ceil_div(count, ceil_div(kLongestRangeCost, cost_each));
+  if ((thread_count() == 1 && fewest_ranges == 1) ||
+      count <= std::max<Index>(kLeastSharedCost / cost_each, 1)) {
     body(0, count, 0);
     return;
   }
   const Index ranges_each = ceil_div(count, ceil_div(kRangeCost, cost_each) * thread_count());
-  const Index ranges = std::min(count, std::min<Index>(ranges_each, 32) * thread_count());
+  const Index balanced = std::min<Index>(ranges_each, 32) * thread_count();
+  const Index ranges = std::min(count, std::max(balanced, fewest_ranges));
   const auto range = [&](Index index, int worker) {
     body(ceil_div(index * count, ranges), ceil_div((index + 1) * count, ranges), worker);
   };

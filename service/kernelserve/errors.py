@@ -68,14 +68,6 @@ class StartupError(Exception):
     """The server cannot start. The message is for whoever runs it."""
 
 
-def too_large_for_json(elements: int, limit: int) -> ServiceError:
-    return ServiceError(
-        "too_large",
-        f"{elements:,} elements as JSON may take more than {limit:,} bytes (max_request_bytes); "
-        "ask for a binary reply",
-    )
-
-
 def unknown_name(code: str, kind: str, name: str, known: Iterable[str]) -> ServiceError:
     """An error for a name that is not among `known`, which suggests the nearest one."""
     names = list(known)

@@ -11,6 +11,19 @@ from pydantic_settings import BaseSettings, SettingsConfigDict
 MIB = 1 << 20
 GIB = 1 << 30
 
+# Unless they are set, these follow max_memory. Their defaults here give their proportions.
+DERIVED = frozenset(
+    {
+        "cache_bytes",
+        "pack_bytes",
+        "max_body_bytes",
+        "max_in_flight_bytes",
+        "max_list_entries",
+        "max_store_bytes",
+        "max_request_bytes",
+    }
+)
+
 
 class Settings(BaseSettings):
     model_config = SettingsConfigDict(
@@ -44,6 +57,11 @@ class Settings(BaseSettings):
     )
     variables: bool = Field(True, description="Hold variables; turn off on stateless replicas")
 
+    max_memory: ByteSize | None = Field(
+        None,
+        ge=64 * MIB,
+        description="Memory for the whole server; by default the cgroup's limit or the machine's",
+    )
     cache_entries: int = Field(2048, ge=1, description="Most plans in the cache")
     cache_bytes: ByteSize = Field(ByteSize(512 * MIB), ge=1, description="Most memory for plans")
     pack_bytes: ByteSize = Field(ByteSize(4 * GIB), description="Most memory for packed weights")

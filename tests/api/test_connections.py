@@ -160,7 +160,7 @@ def test_the_application_also_runs_on_a_stock_protocol():
 
     async def call(listener):
         settings = Settings(threads=1)
-        service = Service(settings, Engine(settings))
+        service = Service(Engine(settings))
         await service.engine.start([])
         service.phase = Phase.READY
         stock = uvicorn.Server(uvicorn.Config(App(service, loopback=True), log_config=None))

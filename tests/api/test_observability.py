@@ -6,7 +6,7 @@ from pathlib import Path
 
 from api.support import ADD, added, metric, samples
 from kernelserve.errors import STATUS
-from kernelserve.settings import Settings
+from kernelserve.settings import DERIVED, Settings
 
 OPERATIONS = (Path(__file__).parents[2] / "docs" / "operations.md").read_text()
 
@@ -76,13 +76,12 @@ def test_a_success_is_logged_only_if_its_caller_traces_it(server):
 
 
 def test_the_page_lists_every_setting_with_its_default():
-    listed = rows(r"--[a-z-]+")
-    defaults = {
-        flag[2:].replace("-", "_"): cells[0] for flag, cells in listed.items() if cells[0] != "none"
-    }
-    assert {flag[2:].replace("-", "_") for flag in listed} == Settings.model_fields.keys()
-    assert Settings(**defaults) == Settings()
-    assert defaults.keys() == {name for name, value in Settings() if value not in (None, "")}
+    listed = {flag[2:].replace("-", "_"): cells[0] for flag, cells in rows(r"--[a-z-]+").items()}
+    assert listed.keys() == Settings.model_fields.keys()
+    assert {name for name, default in listed.items() if "derived" in default} == DERIVED
+    defaults = {name: listed[name] for name in listed.keys() - DERIVED if listed[name] != "none"}
+    assert Settings(**defaults).model_dump() == Settings().model_dump()
+    assert defaults.keys() | DERIVED == {name for name, x in Settings() if x not in (None, "")}
 
 
 def test_the_page_lists_every_error_with_its_status():

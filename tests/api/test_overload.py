@@ -3,10 +3,12 @@
 import select
 
 import numpy as np
+import pytest
 
 from api.support import (
     ADD,
     added,
+    long_program,
     metric,
     occupy,
     raw_request,
@@ -15,6 +17,8 @@ from api.support import (
     send,
     wait_for_metric,
 )
+from harness import serve, wait_until
+from runtime.support import ok, read, step, variable
 
 
 def increment(name):
@@ -52,3 +56,79 @@ def test_work_is_dropped_if_its_deadline_has_passed_or_its_caller_has_gone(small
 
     assert small.request("POST", *update, {"Kernelserve-Timeout-Ms": "60000"}).status == 200
     assert small.request("GET", "/v1/tensors/dropped").body.tolist() == [1]
+
+
+def endless(kind):
+    """Hours of work, and then an update."""
+    program = long_program(4000 if kind == "steps" else 0, 4096)
+    if kind == "one product":
+        program["steps"][1:] = [
+            step("add", "tall", x=np.zeros((8, 1, 1), "f4"), y="h0"),
+            step("reshape", "x", {"shape": [8, 1, 4096, 4096]}, x="tall"),
+            step("matmul", "huge", x="x", y="tall"),
+            step("reduce_mean", "mean", x="huge"),
+        ]
+    elif kind == "one sequence":
+        weights = {"weight_x": np.zeros((1, 4096), "f4"), "weight_h": "w"}
+        program["steps"][1:] = [
+            step("slice", "w", {"starts": [0], "ends": [1024]}, x="h0"),
+            step("reshape", "x", {"shape": [-1, 1]}, x="h0"),
+            step("lstm", {"h_n": "mean"}, x="x", **weights),
+        ]
+    program["steps"].append(step("axpy", None, {"in_place": True}, x=[1], y={"ref": "v"}))
+    return program
+
+
+def start(server, program, *headers):
+    """Returns once the program's plan exists and it has left the queue."""
+    plans = metric(server, "cache_hits_total") + metric(server, "cache_misses_total")
+    connection = send(server, raw_request("/v1/run", program, *headers))
+    wait_until(
+        lambda: metric(server, "cache_hits_total") + metric(server, "cache_misses_total") > plans,
+        "the plan",
+    )
+    wait_for_metric(server, "queue_depth", 0)
+    return connection
+
+
+UNLIMITED = "--max-request-work", "1e16", "--max-request-bytes", "8GiB"
+
+
+@pytest.fixture(scope="module", params=[1, 2], ids=["1 thread", "2 threads"])
+def unlimited(request):
+    with serve(*UNLIMITED, "--threads", request.param) as server:
+        variable(server, "v", np.zeros(1, "f4"))
+        yield server
+
+
+@pytest.mark.parametrize("kind", ["steps", "one product", "one sequence"])
+def test_running_work_stops_and_changes_nothing_when_its_caller_leaves(unlimited, kind):
+    gone = metric(unlimited, "errors_total", code="caller_gone")
+    start(unlimited, endless(kind)).close()
+    wait_for_metric(unlimited, "errors_total", gone + 1, code="caller_gone")
+    assert read(unlimited, {"ref": "v"}) == 0
+
+
+def test_a_deadline_is_answered_while_the_work_ahead_still_runs(unlimited):
+    with start(unlimited, endless("steps")):
+        for milliseconds in range(1, 40):
+            headers = {"Kernelserve-Timeout-Ms": f"{milliseconds * 0.7}"}
+            late = unlimited.request("POST", "/v1/ops/add", ADD, headers)
+            assert refusal(late) == (504, "deadline_exceeded")
+
+
+def test_a_deadline_does_not_stop_work_that_has_started(small):
+    request = long_program(60)
+    ok(small.request("POST", "/v1/warmup", request))
+    body = ok(small.request("POST", "/v1/run", request, {"Kernelserve-Timeout-Ms": "400"}))
+    assert body["outputs"]["mean"] == pytest.approx(1 / 1024)
+
+
+def test_the_end_of_the_drain_stops_running_work_and_saves_what_was_acknowledged(tmp_path):
+    with serve(*UNLIMITED, "--data-dir", tmp_path, "--drain-timeout", 0.1) as server:
+        variable(server, "v", np.float32([7]))
+        with start(server, endless("steps")):
+            server.process.terminate()
+            assert server.process.wait(60) == 0
+    with serve("--data-dir", tmp_path) as server:
+        assert read(server, {"ref": "v"}) == 7

@@ -8,48 +8,61 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from prometheus_client.parser import text_string_to_metric_families
 
-from harness import MSGPACK, encode, read_reply, serve
+from harness import MSGPACK, encode, read_reply, serve, wait_until
 from runtime.support import constant, integers, ok, post, refused, step
 
 WIDTH = 32
 
 
-def merged_calls(server):
-    """How far the batch-size metric's sum is ahead of its count: 0 until calls are merged."""
+def total(server, metric):
     text = server.request("GET", "/metrics", headers={"Accept": None}).body.decode()
-    (family,) = (f for f in text_string_to_metric_families(text) if f.name.endswith("batch_size"))
-    totals = {sample.name.rpartition("_")[2]: sample.value for sample in family.samples}
-    return totals["sum"] - totals["count"]
+    samples = (each for family in text_string_to_metric_families(text) for each in family.samples)
+    return sum(each.value for each in samples if each.name == f"kernelserve_{metric}")
 
 
-def behind_a_long_call(server, calls, products=8):
-    """The replies to `calls`, which are sent in order while a program keeps the server busy."""
+def companions(server):
+    """Over all calls so far, how many others each one ran with. A batch of n adds n * (n - 1)."""
+    return total(server, "batch_size_sum") - total(server, "batch_size_count")
+
+
+def behind_a_long_call(server, calls):
+    """The replies to `calls`, which queue up in order before the server is let go on."""
     steps = [step("add", "h0", x=np.zeros((1024, 1), np.float32), y=np.zeros(1024, np.float32))]
-    steps += [step("matmul", f"h{n + 1}", x=f"h{n}", y="h0") for n in range(products)]
-    steps += [step("reduce_sum", "y", x=f"h{products}")]
-    requests = [("/v1/run", {"inputs": {}, "steps": steps, "outputs": ["y"]})]
-    requests += [(f"/v1/ops/{op}", {"inputs": x, "attrs": attrs}) for op, x, attrs in calls]
+    steps += [step("matmul", f"h{n + 1}", x=f"h{n}", y="h0") for n in range(4000)]
+    steps += [step("reduce_sum", "y", x="h4000")]
+
+    def arrived():
+        plans = total(server, "cache_hits_total") + total(server, "cache_misses_total")
+        return plans, total(server, "queue_depth") + total(server, "errors_total")
+
+    def send(path, body):
+        connection = stack.enter_context(contextlib.closing(server.connect()))
+        connection.request("POST", path, encode(body), {"Content-Type": MSGPACK})
+        return connection
+
     with contextlib.ExitStack() as stack:
-        connections = [stack.enter_context(contextlib.closing(server.connect())) for _ in requests]
-        for connection, (path, body) in zip(connections, requests, strict=True):
-            connection.request("POST", path, encode(body), {"Content-Type": MSGPACK})
-        long, *replies = (read_reply(connection.getresponse()) for connection in connections)
-    ok(long)
+        plans, settled = arrived()
+        long = send("/v1/run", {"inputs": {}, "steps": steps, "outputs": ["y"]})
+        wait_until(lambda: arrived()[0] > plans and arrived()[1] == settled, "the long call")
+        connections = []
+        for op, inputs, attrs in calls:
+            connections.append(send(f"/v1/ops/{op}", {"inputs": inputs, "attrs": attrs}))
+            wait_until(lambda: arrived()[1] == settled + len(connections), "a call to queue")
+        long.close()
+        return [read_reply(connection.getresponse()) for connection in connections]
+
+
+def merged(server, calls, batches):
+    """The replies to `calls`, which must run in batches of these sizes, and otherwise alone."""
+    before, failed = companions(server), total(server, "failed_merges_total")
+    replies = behind_a_long_call(server, calls)
+    assert companions(server) - before == sum(n * (n - 1) for n in batches)
+    assert total(server, "failed_merges_total") == failed
     return replies
 
 
-def merged(server, calls):
-    """The replies from a round in which some of `calls` were merged."""
-    for products in (8, 32, 128):
-        before = merged_calls(server)
-        replies = behind_a_long_call(server, calls, products)
-        if merged_calls(server) > before:
-            return replies
-    pytest.fail("no calls were merged")
-
-
-def assert_as_if_alone(server, calls, tolerance=1e-5):
-    replies = merged(server, calls)
+def assert_as_if_alone(server, calls, batches, tolerance=1e-5):
+    replies = merged(server, calls, batches)
     for call, reply in zip(calls, replies, strict=True):
         alone = post(server, *call)
         if alone.status != 200:
@@ -76,10 +89,10 @@ def sequence(steps, *more, dtype=np.float32):
 @pytest.mark.parametrize("attrs", [{}, {"reverse": True}])
 def test_merged_sequences_equal_lone_ones(server, weights, attrs):
     calls = [("lstm", {"x": sequence(n), **weights}, attrs) for n in (5, 1, 12, 0, 7, 7)]
-    for reply in assert_as_if_alone(server, calls):
-        *phases, total = reply.body["timing"].values()
+    for reply in assert_as_if_alone(server, calls, [5]):
+        *phases, whole = reply.body["timing"].values()
         assert min(phases) >= 0
-        assert sum(phases) == pytest.approx(total, abs=1)
+        assert sum(phases) == pytest.approx(whole, abs=1)
 
 
 def test_merged_sequences_keep_their_own_lengths_states_and_layouts(server, weights):
@@ -96,7 +109,7 @@ def test_merged_sequences_keep_their_own_lengths_states_and_layouts(server, weig
         {"x": sequence(3, 2)},
         {"x": sequence(4, 2), "lengths": [2, 4]},
     ]
-    assert_as_if_alone(server, [("lstm", each | weights, {}) for each in inputs * 2])
+    assert_as_if_alone(server, [("lstm", each | weights, {}) for each in inputs * 2], [2, 4, 2, 4])
 
 
 @pytest.mark.parametrize("dtype", [np.float32, ml_dtypes.bfloat16])
@@ -104,7 +117,7 @@ def test_merged_products_equal_lone_ones(server, weights, dtype):
     shared = {"y": weights["weight_x"], "bias": weights["bias"]}
     xs = [sequence(n, dtype=dtype) for n in (1, 3, 0, 8, 1)]
     xs += [sequence(2, 3, dtype=dtype), sequence(1, dtype=dtype)[0]]
-    assert_as_if_alone(server, [("matmul", {"x": x, **shared}, {}) for x in xs], tolerance=0)
+    assert_as_if_alone(server, [("matmul", {"x": x, **shared}, {}) for x in xs], [4], tolerance=0)
 
 
 def test_calls_that_differ_in_more_than_their_rows_keep_the_difference(server, weights):
@@ -123,7 +136,7 @@ def test_calls_that_differ_in_more_than_their_rows_keep_the_difference(server, w
         *(("matmul", quantised, {"x_scale": scale}) for scale in (0.5, 2.0)),
         ("mul", {"x": x.reshape(-1, 4, 8), "y": y}, {}),
     ]
-    assert_as_if_alone(server, calls * 2, tolerance=0)
+    assert_as_if_alone(server, calls * 2, [2] * 7, tolerance=0)
 
 
 def test_one_callers_nan_reaches_nobody_else(server, weights):
@@ -131,7 +144,7 @@ def test_one_callers_nan_reaches_nobody_else(server, weights):
     poisoned[2, :2] = np.nan, np.inf
     xs = [sequence(4), poisoned, sequence(9), sequence(6)]
     for op, shared in (("lstm", weights), ("matmul", {"y": weights["weight_x"]})):
-        replies = assert_as_if_alone(server, [(op, {"x": x, **shared}, {}) for x in xs])
+        replies = assert_as_if_alone(server, [(op, {"x": x, **shared}, {}) for x in xs], [4])
         has_nan = [any(np.isnan(x).any() for x in r.body["outputs"].values()) for r in replies]
         assert has_nan == [False, True, False, False]
 
@@ -142,7 +155,7 @@ def test_one_callers_mistake_fails_nobody_else(server, weights):
     calls = [("lstm", {"x": sequence(6), "lengths": each, **weights}, {}) for each in lengths]
     calls += [("lstm", {"x": sequence(n), **weights}, {}) for n in (2, 3)]
     calls += [("lstm", {"x": integers(6, WIDTH + 1), **weights}, {})]
-    replies = assert_as_if_alone(server, calls)
+    replies = assert_as_if_alone(server, calls, [3, 2])
     assert [reply.status for reply in replies] == [200, 422, 200, 422, 422, 200, 200, 200, 422]
 
 
@@ -161,10 +174,10 @@ def test_waiting_calls_see_the_version_of_a_variable_that_they_report(server, ne
 
 
 def test_a_lone_call_is_a_batch_of_one(server, weights):
-    before = merged_calls(server)
+    before = companions(server)
     for n in range(1, 5):
         server.call("lstm", {"x": sequence(n), **weights})
-    assert merged_calls(server) == before
+    assert companions(server) == before
 
 
 def test_calls_within_the_limits_are_not_refused_for_being_merged():
@@ -173,10 +186,12 @@ def test_calls_within_the_limits_are_not_refused_for_being_merged():
         call = ("matmul", {"x": integers(400, 1), "y": constant(server, weight)}, {})
         for reply in behind_a_long_call(server, [call] * 4):
             assert_array_equal(ok(reply)["outputs"]["out"], integers(400, 1) @ weight)
+        assert total(server, "failed_merges_total") == 1
+        server.wait_for_log("a batch failed.*max_request_bytes")
 
 
 def test_batching_can_be_turned_off():
     with serve("--no-batching") as server:
         call = ("matmul", {"x": sequence(1), "y": constant(server, integers(WIDTH, 8))}, {})
         assert [reply.status for reply in behind_a_long_call(server, [call] * 6)] == [200] * 6
-        assert merged_calls(server) == 0
+        assert companions(server) == 0

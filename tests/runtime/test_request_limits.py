@@ -102,6 +102,42 @@ def test_run_time_sizes_are_limited_on_a_warm_plan_too(strict, first):
         refused(call(5000), 413, "too_large")
 
 
+def test_a_plan_that_a_large_call_built_judges_a_small_one_by_its_own_size(cold):
+    large = {"rows": spec(5_000_000, dtype="int64"), "values": spec(5_000_000, 20), "height": 3}
+    ok(cold.request("POST", "/v1/warmup", {"op": "sum", "inputs": {"xs": [large]}}))
+    tiny = {"xs": [sparse([0], integers(1, 20), 3)]}
+    reply = post(cold, "sum", tiny, headers={"Accept": "application/json"})
+    assert ok(reply)["kernels"][0]["cache"] == "hit"
+
+
+@pytest.mark.parametrize("first", [0, 1, 2000])
+def test_each_sparse_input_is_charged_for_its_own_rows(strict, first):
+    def call(narrow, wide):
+        inputs = {
+            "narrow": sparse(range(narrow), integers(narrow, 1), 10_000),
+            "wide": sparse(range(wide), integers(wide, 4096), 10_000),
+        }
+        steps = [step("sum", "a", xs=["narrow"]), step("sum", "b", xs=["wide"])]
+        return run(strict, inputs, steps, ["a", "b"])
+
+    strict.request("DELETE", "/v1/cache")
+    ok(call(first, 1))
+    ok(call(2000, 200))
+    refused(call(0, 300), 413, "too_large")
+
+
+def test_the_copy_that_an_update_makes_of_a_variable_is_counted(strict):
+    ones = np.ones(3 * MIB // 4, np.float32)
+    a, b = (variable(strict, name, ones) for name in "ab")
+
+    def add_twice(x):
+        return run(strict, {"x": x}, [step("axpy", None, {"in_place": True}, x="x", y=a)] * 2)
+
+    ok(add_twice(ones))
+    assert "max_request_bytes" in refused(add_twice(b), 413, "too_large")["message"]
+    assert (read(strict, a) == 3).all()
+
+
 def test_a_sparse_update_costs_by_its_rows_and_not_by_the_table(strict):
     table = variable(strict, "table", np.ones((1 << 17, 128), np.float32))
     steps = [
@@ -146,3 +182,13 @@ def test_a_reply_too_large_for_json_is_refused_before_any_update(strict):
     reply = run(strict, {}, steps, ["large"], headers={"Accept": "application/json"})
     assert "as JSON" in refused(reply, 413, "too_large")["message"]
     assert read(strict, table).tolist() == [0, 0, 0]
+
+
+def test_so_is_one_whose_sparse_rows_outgrew_those_of_the_first_call(strict):
+    count = variable(strict, "count", np.zeros(1, np.float32))
+    steps = [step("sum", "y", xs=["g"]), step("axpy", attrs={"in_place": True}, x=[1], y=count)]
+    for rows, status in (1, 200), (3000, 413):
+        inputs = {"g": sparse(range(rows), integers(rows, 64), 10_000)}
+        reply = run(strict, inputs, steps, ["y"], headers={"Accept": "application/json"})
+        assert reply.status == status
+    assert read(strict, count) == 1

@@ -215,3 +215,25 @@ def test_packs_stay_within_their_limit(small):
         product = out(small, "matmul", {"x": x, "y": constant(small, block(seed))})
         assert_array_equal(product, x @ block(seed))
         assert cache(small)["packed_bytes"] <= 150 * KIB
+
+
+def test_weights_that_just_overflow_the_packs_do_not_chase_each_other_out():
+    x, weights = integers(4, 160), [block(seed) / 16 for seed in range(10)]
+    with serve("--pack-bytes", 1100 * KIB) as server:
+
+        def packings_of(refs, rounds):
+            before = cache(server)["packings"]
+            steps = [step("matmul", f"h{n}", x="x", y=ref) for n, ref in enumerate(refs)]
+            for _ in range(rounds):
+                body = ok(run(server, {"x": x}, steps, [f"h{n}" for n in range(len(refs))]))
+                lone = [out(server, "matmul", {"x": x, "y": ref}) for ref in refs]
+                assert_array_equal(list(body["outputs"].values()), lone)
+            return cache(server)["packings"] - before
+
+        refs = [constant(server, weight) for weight in weights]
+        kept = packings_of(refs, 1)
+        assert 7 <= kept < 10
+        assert packings_of(refs, 3) == 0
+        # When the work changes, so do the packs.
+        assert packings_of(refs[kept:], 3) == 10 - kept
+        assert_array_equal(out(server, "matmul", {"x": x, "y": refs[-1]}), x @ weights[-1])

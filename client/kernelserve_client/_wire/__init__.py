@@ -8,7 +8,7 @@ lists, and `read_value` turns one of those into a checked value.
 from .arrays import NUMPY_DTYPES, constant_name, from_array, parse_dtype, to_array
 from .errors import TooLarge, Unreadable, WireError, brief
 from .forms import Annotated, Elements
-from .json_format import dump_json, load_json
+from .json_format import dump_json, json_pieces, load_json
 from .msgpack_format import Outline, outline, pack, unpack
 from .reader import NON_FINITE, read_tensor, read_value
 
@@ -25,6 +25,7 @@ __all__ = [
     "constant_name",
     "dump_json",
     "from_array",
+    "json_pieces",
     "load_json",
     "outline",
     "pack",

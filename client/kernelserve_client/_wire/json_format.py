@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import json
 import math
+import os
+from collections.abc import Iterator
 from typing import Any
 
 import msgspec
@@ -15,11 +17,23 @@ from .errors import TooLarge, Unreadable
 from .forms import Annotated, Elements, as_plain
 
 _BLOCK = 1 << 15  # elements that exist as Python numbers at one time
+# Marks the place of a long list. Random and never sent, so no string can imitate it.
+_STAND_IN = os.urandom(16).hex().encode()
 
 
 def dump_json(message: object) -> bytes:
     """The message as UTF-8 JSON. A tensor's data is a flat list."""
-    return msgspec.json.encode(_encodable(message))
+    return b"".join(json_pieces(message))
+
+
+def json_pieces(message: object) -> list[bytes | memoryview]:
+    """The same, as buffers to send in order, so that a long list's text exists only once."""
+    lifted: list[Tensor] = []
+    first, *others = msgspec.json.encode(_encodable(message, lifted)).split(_STAND_IN)
+    pieces: list[bytes | memoryview] = [first]
+    for tensor, following in zip(lifted, others, strict=True):
+        pieces += (*_blocks(tensor), following)
+    return pieces
 
 
 def load_json(body: bytes | bytearray | memoryview) -> Any:
@@ -42,7 +56,7 @@ def load_json(body: bytes | bytearray | memoryview) -> Any:
         raise Unreadable(f"the body is not JSON: {error}") from None
 
 
-def _encodable(value: object) -> Any:
+def _encodable(value: object, lifted: list[Tensor]) -> Any:
     if value is None or isinstance(value, str | bool):
         return value
     if isinstance(value, int):
@@ -50,16 +64,16 @@ def _encodable(value: object) -> Any:
     if isinstance(value, float):
         return _number(float(value))
     if isinstance(value, dict):
-        return {key: _encodable(item) for key, item in value.items()}
+        return {key: _encodable(item, lifted) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_encodable(item) for item in value]
+        return [_encodable(item, lifted) for item in value]
     if isinstance(value, Tensor):
-        return {"dtype": value.dtype, "shape": value.shape, "data": _flat_list(value)}
+        return {"dtype": value.dtype, "shape": value.shape, "data": _flat_list(value, lifted)}
     if isinstance(value, Annotated):
-        return _encodable(value.extra) | _encodable(value.tensor)
+        return _encodable(value.extra, lifted) | _encodable(value.tensor, lifted)
     if isinstance(value, Elements):
-        return _flat_list(value.tensor)
-    return _encodable(as_plain(value))
+        return _flat_list(value.tensor, lifted)
+    return _encodable(as_plain(value), lifted)
 
 
 def _number(value: float) -> float | str:
@@ -68,14 +82,18 @@ def _number(value: float) -> float | str:
     return "NaN" if math.isnan(value) else "Infinity" if value > 0 else "-Infinity"
 
 
-def _flat_list(tensor: Tensor) -> msgspec.Raw:
+def _flat_list(tensor: Tensor, lifted: list[Tensor]) -> msgspec.Raw:
+    if math.prod(tensor.shape) <= _BLOCK:
+        return msgspec.Raw(b"[%b]" % b"".join(_blocks(tensor)))
+    lifted.append(tensor)
+    return msgspec.Raw(b"[%b]" % _STAND_IN)
+
+
+def _blocks(tensor: Tensor) -> Iterator[bytes]:
+    """What stands between a list's brackets."""
     elements = np.frombuffer(tensor.data, NUMPY_DTYPES[tensor.dtype])
-    text = bytearray(b"[")
     for start in range(0, elements.size, _BLOCK):
         numbers = elements[start : start + _BLOCK].tolist()
         if tensor.dtype in FLOAT_DTYPES and not math.isfinite(sum(numbers)):
             numbers = [_number(number) for number in numbers]
-        text += b"," if start else b""
-        text += msgspec.json.encode(numbers)[1:-1]
-    text += b"]"
-    return msgspec.Raw(text)
+        yield (b"," if start else b"") + msgspec.json.encode(numbers)[1:-1]

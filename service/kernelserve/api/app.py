@@ -40,7 +40,7 @@ class App:
                 await self._route(exchange, send)
         finally:
             service.active -= 1
-            service.bytes_in_flight -= exchange.held
+            exchange.share.keep_only(0)
         # The reply has left, so the caller does not wait for this.
         service.metrics.record(exchange)
         if exchange.error or exchange.traced or self._access_log:

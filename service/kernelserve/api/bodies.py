@@ -11,12 +11,11 @@ from kernelserve.runtime.buffers import allocate
 
 from .extensions import RECEIVE_INTO
 from .formats import Body
+from .in_flight import SMALL
 
 if TYPE_CHECKING:
     from .exchange import Exchange
 
-# A body this small is always let in, so that a few large uploads cannot shut out every caller.
-_SMALL_BODY = 64 << 10
 _INFLATE_STEP = 1 << 20  # a few milliseconds of the event loop
 _GZIP_MAGIC = b"\x1f\x8b"
 _COMPRESSED = (b"gzip", b"x-gzip", b"deflate")
@@ -33,7 +32,7 @@ async def read_body(exchange: Exchange) -> Body:
     length = int(exchange.headers.get(b"content-length", b"0")[-20:])
     _hold(exchange, length, length)
     try:
-        if length > _SMALL_BODY and (receive_into := exchange.extensions.get(RECEIVE_INTO)):
+        if length > SMALL and (receive_into := exchange.extensions.get(RECEIVE_INTO)):
             body: Body = allocate(length)
             await receive_into(body)
         else:
@@ -71,8 +70,8 @@ async def _inflate(exchange: Exchange, compressed: memoryview) -> memoryview:
     body = bytearray()
     inflater = None
     try:
-        for start in range(0, len(compressed), _SMALL_BODY):
-            data: Body = compressed[start : start + _SMALL_BODY]
+        for start in range(0, len(compressed), SMALL):
+            data: Body = compressed[start : start + SMALL]
             while data:
                 if inflater is None or inflater.eof:  # gzip files may be joined end to end
                     inflater = zlib.decompressobj(32 + zlib.MAX_WBITS)  # a gzip or a zlib header
@@ -90,18 +89,12 @@ async def _inflate(exchange: Exchange, compressed: memoryview) -> memoryview:
 
 def _hold(exchange: Exchange, more: int, body_size: int) -> None:
     """Count `more` bytes as in flight, for a body that has reached `body_size`."""
-    service = exchange.service
-    settings = service.settings
+    settings = exchange.service.settings
     if body_size > settings.max_body_bytes:
         raise _too_large("max_body_bytes", settings.max_body_bytes)
-    if service.bytes_in_flight + more > settings.max_in_flight_bytes:
-        if exchange.held + more > settings.max_in_flight_bytes:
-            raise _too_large("max_in_flight_bytes", settings.max_in_flight_bytes)
-        if body_size > _SMALL_BODY:
-            raise ServiceError(
-                "overloaded", "other requests hold too many bytes (max_in_flight_bytes); try again"
-            )
-    exchange.hold(more)
+    if exchange.share.body + more > settings.max_in_flight_bytes:
+        raise _too_large("max_in_flight_bytes", settings.max_in_flight_bytes)
+    exchange.share.take_body(more)
 
 
 def _too_large(setting: str, limit: int) -> ServiceError:

@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from kernelserve.errors import unknown_name
+from kernelserve.errors import ServiceError, unknown_name
 from kernelserve.ops import OPERATORS
 from kernelserve.runtime.messages import Call, ModelRun, Result, Run
 from kernelserve_client import _wire
@@ -42,12 +42,20 @@ async def run_model(exchange: Exchange, name: str) -> Reply:
 
 async def _answer(exchange: Exchange, request: Call | Run | ModelRun) -> Reply:
     caller = exchange.caller()
-    if exchange.reply_as is not formats.MSGPACK:
-        caller.reply_bytes_per_element = formats.JSON_BYTES_PER_ELEMENT
     decoded = perf_counter_ns()
     result = await exchange.service.engine.execute(request, caller)
-    executed = perf_counter_ns()
+    try:
+        return await _encode(exchange, result, decoded)
+    except MemoryError:
+        if not result.wrote:
+            raise
+    # The usual refusal would tell the caller that nothing has changed.
+    message = "this request was applied, but the server lacks the memory for its reply"
+    raise ServiceError("already_applied", message, variables=result.variables)
 
+
+async def _encode(exchange: Exchange, result: Result, decoded: int) -> Reply:
+    executed = perf_counter_ns()
     document: dict[str, Any] = {"outputs": result.outputs, "kernels": result.kernels}
     if result.variables:
         document["variables"] = result.variables
@@ -58,16 +66,16 @@ async def _answer(exchange: Exchange, request: Call | Run | ModelRun) -> Reply:
         timing, header = close_timing(exchange, result, decoded, executed)
         buffers[-1] = bytes(buffers[-1][:-1]) + msgspec.msgpack.encode(timing)
     else:
-        limit = exchange.service.settings.max_request_bytes
-        text = await formats.dump_json(document, result.outputs.values(), limit)
+        text = await formats.dump_json(document, result.outputs.values())
         timing, header = close_timing(exchange, result, decoded, executed)
         buffers = finish_json(text, timing)
     return Reply(exchange.reply_as, buffers, header)
 
 
-def finish_json(text: bytes, last_value: object) -> list[formats.Body]:
-    """The object in `text`, with `last_value` in place of the null that ends it."""
-    return [memoryview(text)[: -len(b"null}")], msgspec.json.encode(last_value) + b"}"]
+def finish_json(pieces: list[formats.Body], last_value: object) -> list[formats.Body]:
+    """The object in `pieces`, with `last_value` in place of the null that ends it."""
+    *others, last = pieces
+    return [*others, memoryview(last)[: -len(b"null}")], msgspec.json.encode(last_value) + b"}"]
 
 
 def close_timing(

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import asyncio
 import itertools
 import logging
 import math
 import os
 import re
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Container, Sequence
 from time import perf_counter_ns
 from typing import Any, TypeVar
 
@@ -16,13 +17,14 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from kernelserve.errors import ServiceError
-from kernelserve.runtime.messages import Caller
+from kernelserve.runtime.messages import Caller, Extent
 from kernelserve_client import _wire
 
 from . import formats
 from .bodies import read_body
 from .extensions import CALLER_GONE
 from .formats import MSGPACK, Body
+from .in_flight import Share
 from .service import Phase, Service
 
 T = TypeVar("T")
@@ -63,13 +65,13 @@ class Exchange:
     phases: tuple[int, ...] = ()  # nanoseconds, as `started` and `received` are
     batch_size = 0
 
-    held = 0  # bytes in flight
     received = 0
     _fingerprint = ""
 
     def __init__(self, service: Service, scope: Scope, receive: Receive, send: Send) -> None:
         self.started = perf_counter_ns()
         self.service = service
+        self.share = Share(service.in_flight)
         self.scope = scope
         self.receive = receive
         self._send = send
@@ -81,10 +83,6 @@ class Exchange:
         given_id = headers.get(b"x-request-id", b"")
         self.traced = bool(given_id and _SAFE_ID.fullmatch(given_id))
         self.id = given_id if self.traced else b"%s-%x" % (_ID_PREFIX, next(_serials))
-
-    def hold(self, size: int) -> None:
-        self.held += size
-        self.service.bytes_in_flight += size
 
     async def read(self, read: Callable[[Any], T]) -> T:
         """Receive and decode the body, and return what `read` makes of its document."""
@@ -100,12 +98,15 @@ class Exchange:
         body = await read_body(self)
         self.received = perf_counter_ns()
         if b"idempotency-key" in self.headers:
-            self._fingerprint = xxhash.xxh3_128_hexdigest(body)
+            digest = xxhash.xxh3_128_hexdigest
+            is_large = len(body) > formats.MANY_BYTES
+            self._fingerprint = await asyncio.to_thread(digest, body) if is_large else digest(body)
         return body
 
     def caller(self) -> Caller:
         """Call this after reading the body, which an idempotency key is tied to."""
-        caller = Caller(gone=self.extensions.get(CALLER_GONE))
+        gone = self.extensions.get(CALLER_GONE)
+        caller = Caller(gone=gone, body_bytes=self.share.body, admit_reply=self.admit_reply)
         if timeout := self.headers.get(b"kernelserve-timeout-ms"):
             caller.deadline = self.started / 1e9 + _milliseconds(timeout) / 1e3
         if key := self.headers.get(b"idempotency-key"):
@@ -118,10 +119,21 @@ class Exchange:
             caller.fingerprint = f"{self.scope['method']} {self.scope['path']} {self._fingerprint}"
         return caller
 
+    def admit_reply(self, extents: Sequence[Extent], as_text: Container[str] | None = None) -> None:
+        """Makes room for a reply, before anything is computed or written.
+
+        `as_text` names the outputs that go as JSON, if the reply's format does not decide that.
+        """
+        if as_text is None and self.reply_as is MSGPACK:
+            formats.check_msgpack(extents)
+            as_text = ()
+        limit = self.service.settings.max_request_bytes
+        self.share.reserve_reply(formats.reply_bytes(extents, as_text, limit))
+
     def reply(self, document: object, *headers: Header, status: int = 200) -> Reply:
         """`document` in the format that the caller wants."""
         as_msgpack = self.reply_as is MSGPACK
-        buffers = _wire.pack(document) if as_msgpack else [_wire.dump_json(document)]
+        buffers = _wire.pack(document) if as_msgpack else _wire.json_pieces(document)
         return Reply(self.reply_as, buffers, *headers, status=status)
 
     async def attempt(self, answer: Awaitable[Reply]) -> Reply:
@@ -153,7 +165,7 @@ class Exchange:
 
     async def send_reply(self, reply: Reply) -> None:
         size = sum(map(len, reply.buffers))
-        self.hold(size)
+        self.share.keep_only(size)
         reply.raw_headers.append((b"content-length", b"%d" % size))
         await self.start_reply(reply.status_code, reply.raw_headers)
         *others, last = reply.buffers

@@ -7,14 +7,15 @@ import contextlib
 import functools
 import gc
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
-from kernelserve.errors import ServiceError, too_large_for_json
+from kernelserve.errors import ServiceError
+from kernelserve.runtime.messages import Extent
 from kernelserve.settings import Settings
 from kernelserve_client import _wire
-from kernelserve_client._values import Sparse, Tensor
+from kernelserve_client._values import ITEM_SIZES, Sparse, Tensor
 
 T = TypeVar("T")
 Body = bytes | memoryview
@@ -28,7 +29,8 @@ _UNTYPED = (b"", b"application/x-www-form-urlencoded")  # the second is a bare `
 # one request at a time, so that health checks answer and only one set of objects is being built.
 _MANY_ENTRIES = 1 << 15
 _FEW_BYTES = 256 << 10
-JSON_BYTES_PER_ELEMENT = 24
+MANY_BYTES = 16 << 20  # one pass over more takes milliseconds
+_JSON_BYTES_PER_ELEMENT = 24
 _slow_lane = ThreadPoolExecutor(1, thread_name_prefix="codec")
 
 
@@ -58,7 +60,8 @@ async def decode(body: Body, sent_as: bytes, settings: Settings, read: Callable[
     few = min(_MANY_ENTRIES, settings.max_list_entries)
     if len(body) <= min(_FEW_BYTES, settings.max_list_entries):
         return read(_load(body, sent_as, settings.max_nesting))
-    if sent_as is MSGPACK and (outlined := _wire.outline(body, few)).entries <= few:
+    is_quick = sent_as is MSGPACK and len(body) <= MANY_BYTES
+    if is_quick and (outlined := _wire.outline(body, few)).entries <= few:
         return read(_load(body, sent_as, settings.max_nesting, outlined))
     return await off_the_loop(lambda: read(_load_counted(body, sent_as, settings)))
 
@@ -126,12 +129,36 @@ def _hint(first_byte: int, sent_as: bytes) -> str:
     return ""
 
 
-async def dump_json(document: object, values: Iterable[Tensor | Sparse], limit: int) -> bytes:
-    """`document` as JSON. `values` are the tensors in it, whose text must fit in `limit` bytes."""
-    tensors = (value.values if isinstance(value, Sparse) else value for value in values)
-    elements = sum(math.prod(each.shape) for each in tensors if isinstance(each, Tensor))
+def check_msgpack(extents: Sequence[Extent]) -> None:
+    for name, dtype, elements in extents:
+        if elements * ITEM_SIZES[dtype] >= 1 << 32:
+            raise ServiceError(
+                "too_large",
+                f"{_wire.brief(name)} has {elements:,} {dtype} elements, and msgpack carries less "
+                "than 4 GiB in one tensor. Ask for it in slices.",
+            )
+
+
+def reply_bytes(extents: Sequence[Extent], as_text: Container[str] | None, limit: int) -> int:
+    """The memory of a reply whose text, which is all of it by default, must fit in `limit`."""
+    binary = text = 0
+    for name, dtype, elements in extents:
+        binary += elements * ITEM_SIZES[dtype]
+        if as_text is None or name in as_text:
+            text += elements
+    if text > _MANY_ENTRIES and text * _JSON_BYTES_PER_ELEMENT > limit:
+        raise ServiceError(
+            "too_large",
+            f"{text:,} elements as JSON may take more than {limit:,} bytes (max_request_bytes); "
+            "ask for a binary reply",
+        )
+    return binary + text * _JSON_BYTES_PER_ELEMENT
+
+
+async def dump_json(document: object, values: Iterable[Tensor | Sparse]) -> list[Body]:
+    """`document` as pieces of JSON. `values` are the tensors in it."""
+    parts = ((each.rows, each.values) if isinstance(each, Sparse) else (each,) for each in values)
+    elements = sum(math.prod(t.shape) for part in parts for t in part if isinstance(t, Tensor))
     if elements <= _MANY_ENTRIES:
-        return _wire.dump_json(document)
-    if elements * JSON_BYTES_PER_ELEMENT > limit:
-        raise too_large_for_json(elements, limit)
-    return await off_the_loop(lambda: _wire.dump_json(document))
+        return _wire.json_pieces(document)
+    return await off_the_loop(lambda: _wire.json_pieces(document))

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from time import perf_counter_ns
 from typing import Any
 
 from kernelserve.errors import ServiceError
 from kernelserve.ops import OPERATORS
-from kernelserve.runtime.messages import Call, ModelRun, Result
+from kernelserve.runtime.messages import Call, Extent, ModelRun, Result
 from kernelserve_client import _wire
 from kernelserve_client._values import Sparse, Tensor
 from kernelserve_client._wire import brief
@@ -40,6 +41,9 @@ class _Wishes:
     binary_by_default: bool
     timeout_us: float
 
+    def is_binary(self, output: str) -> bool:
+        return self.binary.get(output, self.binary_by_default)
+
 
 async def infer(exchange: Exchange, name: str, version: str = VERSION) -> Reply:
     is_operator = find_model(exchange.service, name, version) is None
@@ -55,6 +59,7 @@ async def infer(exchange: Exchange, name: str, version: str = VERSION) -> Reply:
 
     request, wishes = await formats.decode(header, JSON, exchange.service.settings, read)
     caller = exchange.caller()
+    caller.admit_reply = partial(_admit_reply, exchange, wishes)
     if wishes.timeout_us:
         deadline = exchange.started / 1e9 + wishes.timeout_us / 1e6
         caller.deadline = min(deadline, caller.deadline or math.inf)
@@ -216,6 +221,14 @@ def _read_wishes(fields: dict[str, Any], parameters: dict[str, Any]) -> _Wishes:
     return _Wishes(request_id, binary, by_default, timeout)
 
 
+def _admit_reply(exchange: Exchange, wishes: _Wishes, extents: Sequence[Extent]) -> None:
+    as_text = [each for each in extents if not wishes.is_binary(each.name)]
+    for name, dtype, _ in as_text:
+        if dtype == "bfloat16":
+            raise invalid(f"output {brief(name)} is BF16, which must be asked for as binary data")
+    exchange.admit_reply(extents, {each.name for each in as_text})
+
+
 async def _reply(exchange: Exchange, result: Result, wishes: _Wishes, decoded: int) -> Reply:
     executed = perf_counter_ns()
     outputs, as_text, as_binary = [], [], []
@@ -226,13 +239,9 @@ async def _reply(exchange: Exchange, result: Result, wishes: _Wishes, decoded: i
                 "datatype": DATATYPES[tensor.dtype],
                 "shape": tensor.shape,
             }
-            if wishes.binary.get(asked, wishes.binary_by_default):
+            if wishes.is_binary(asked):
                 entry["parameters"] = {"binary_data_size": len(tensor.data)}
                 as_binary.append(tensor.data)
-            elif tensor.dtype == "bfloat16":
-                raise invalid(
-                    f"output {brief(name)} is BF16, which must be asked for as binary data"
-                )
             else:
                 entry["data"] = _wire.Elements(tensor)
                 as_text.append(tensor)
@@ -241,8 +250,7 @@ async def _reply(exchange: Exchange, result: Result, wishes: _Wishes, decoded: i
     document = {"model_name": exchange.target, "model_version": VERSION, "outputs": outputs}
     if wishes.id is not None:
         document["id"] = wishes.id
-    limit = exchange.service.settings.max_request_bytes
-    text = await formats.dump_json({**document, "parameters": None}, as_text, limit)
+    text = await formats.dump_json({**document, "parameters": None}, as_text)
     timing, timing_header = close_timing(exchange, result, decoded, executed)
     header = finish_json(text, timing)
     if not as_binary:

@@ -103,7 +103,7 @@ class Metrics(Collector):
         gauges: dict[str, tuple[str, float]] = {
             "queue_depth": ("Requests waiting for the compute thread", engine.queue_depth),
             "requests_in_flight": ("Requests being served, this one included", service.active),
-            "in_flight_bytes": ("Bodies and replies held", service.bytes_in_flight),
+            "in_flight_bytes": ("Bodies and replies held", service.in_flight.total),
             "cache_entries": ("Plans in the cache", cache["entries"]),
             "cache_bytes": ("Memory of the cached plans", cache["bytes"]),
             "packed_bytes": ("Memory of the packed weights", cache["packed_bytes"]),
@@ -116,6 +116,7 @@ class Metrics(Collector):
             "cache_hits": ("Plans found in the cache", cache["hits"]),
             "cache_misses": ("Plans built", cache["misses"]),
             "cache_evictions": ("Plans evicted", cache["evictions"]),
+            "failed_merges": ("Batches that failed, and ran call by call", engine.failed_merges),
             "packings": ("Weights packed", cache["packings"]),
             "store_evictions": ("Constants evicted", store["evictions"]),
         }

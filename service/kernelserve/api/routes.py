@@ -82,12 +82,11 @@ async def _put_tensor(exchange: Exchange, name: str | None = None) -> Reply:
 
 @_route("GET", "/v1/tensors/{name:path}")
 async def _get_tensor(exchange: Exchange, name: str) -> Reply:
-    tensor, stored = await exchange.service.engine.get(name)
+    tensor, stored = await exchange.service.engine.get(name, exchange.caller())
     document = _wire.Annotated(tensor, {"name": stored["name"], **_stamp(stored)})
     if exchange.reply_as is formats.MSGPACK:
         return exchange.reply(document)
-    limit = exchange.service.settings.max_request_bytes
-    return Reply(formats.JSON, [await formats.dump_json(document, [tensor], limit)])
+    return Reply(formats.JSON, await formats.dump_json(document, [tensor]))
 
 
 @_route("DELETE", "/v1/tensors/{name:path}")

@@ -6,8 +6,8 @@ import enum
 
 from kernelserve.errors import ServiceError
 from kernelserve.runtime.engine import Engine
-from kernelserve.settings import Settings
 
+from .in_flight import InFlight
 from .metrics import Metrics
 
 
@@ -19,13 +19,13 @@ class Phase(enum.Enum):
 
 
 class Service:
-    def __init__(self, settings: Settings, engine: Engine) -> None:
-        self.settings = settings
+    def __init__(self, engine: Engine) -> None:
+        self.settings = engine.settings
         self.engine = engine
         self.models = engine.models()
         self.phase = Phase.STARTING
         self.active = 0  # requests that have been let in and not yet answered
-        self.bytes_in_flight = 0
+        self.in_flight = InFlight(self.settings.max_in_flight_bytes)
         self.metrics = Metrics(self)
 
     def require_ready(self) -> None:

@@ -11,7 +11,7 @@ from typing import NamedTuple, overload
 from kernelserve import _native
 
 from .formula import Operand, evaluate, of
-from .graph import ELEMENT_WORK, Graph, Shape, Var
+from .graph import ELEMENT_WORK, ROW_WORK, Graph, Shape, Var
 from .shapes import padded, strides_of
 
 
@@ -33,7 +33,7 @@ def cast(graph: Graph, x: Var | None, dtype: str) -> Var | None:
     """As ndarray.astype, and free if there is nothing to change."""
     if x is None or x.dtype == dtype:
         return x
-    out = graph.new(dtype, x.shape, ragged=x.ragged)
+    out = graph.new(dtype, x.shape, rows=x.rows)
     if out.size or out.ragged:
         graph.emit(partial(_native.cast, x.dtype, dtype), [x], [out])
     return out
@@ -45,8 +45,17 @@ def copy(graph: Graph, parts: Sequence[tuple[Var, Placement]], dtype: str, shape
     out = graph.new(dtype, shape)
     if out.size:
         build = partial(_native.copy, tuple(place for _, place in parts), dtype, out.size)
-        graph.emit(build, [x for x, _ in parts], [out])
+        work = sum(_copying_work(place) for _, place in parts)
+        graph.emit(build, [x for x, _ in parts], [out], work=work)
     return out
+
+
+def _copying_work(place: Placement) -> int:
+    """A copy goes a matrix at a time, and is quick only along long contiguous rows."""
+    lengths = [size for size in place.shape if size > 1] or [1]
+    in_rows = lengths[-1] >= 8 and place.from_strides[-1:] == place.to_strides[-1:] == (1,)
+    count, matrix = math.prod(lengths), lengths[-1] * min(lengths[:-1], default=1)
+    return count // matrix * ROW_WORK + (0 if in_rows else count * 4 * ELEMENT_WORK)
 
 
 def transpose(graph: Graph, x: Var, axes: Sequence[int]) -> Var:
@@ -78,7 +87,8 @@ def sum_axes(graph: Graph, x: Var, axes: Collection[int]) -> Var:
             continue
         out = graph.new("float32", (outer * inner,))
         build = partial(_native.sum, outer, size, inner, x.dtype)
-        graph.emit(build, [x], [out], work=x.size * ELEMENT_WORK)
+        work = x.size * ELEMENT_WORK + outer * 2 * ROW_WORK
+        graph.emit(build, [x], [out], work=work, scratch_bytes=x.size // 64 * 4)  # partial sums
         x = out
     return x.view(shape)
 

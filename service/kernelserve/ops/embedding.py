@@ -10,7 +10,7 @@ from kernelserve.errors import ServiceError
 
 from .blocks import cast
 from .declaration import Input, Operator, Output, gradient_of
-from .graph import Shape, SparseVar, Var
+from .graph import ELEMENT_WORK, SCATTERED_ROW_WORK, Shape, SparseVar, Var
 from .node import Node
 
 
@@ -28,14 +28,15 @@ def _lower(node: Node) -> None:
     out = node.graph.new(dtype if dtype == "float32" else table.dtype, shape)
     height, width = table.shape[0], math.prod(table.shape[1:])
     build = partial(_native.gather, height, width, table.dtype, out.dtype)
-    node.graph.emit(build, [table, ids], [out])
+    node.graph.emit(build, [table, ids], [out], work=ids.size * SCATTERED_ROW_WORK)
     node.results["out"] = cast(node.graph, out, dtype)
 
 
 def _lower_gradient(node: Node) -> None:
     table, ids, shape = _checked(node)
     values = node.grad_out(shape).view((ids.size, *table.shape[1:]))
-    node.graph.emit(partial(_native.check_rows, "ids", table.shape[0]), [ids], [])
+    check = partial(_native.check_rows, "ids", table.shape[0])
+    node.graph.emit(check, [ids], [], work=ids.size * ELEMENT_WORK)
     if node.wants("grad_table"):
         values = cast(node.graph, values, node.dtype(table.dtype))
         node.results["grad_table"] = SparseVar(ids.view((ids.size,)), values, table.shape[0])

@@ -10,7 +10,7 @@ from kernelserve import _native
 
 from .blocks import Placement, copy, sum_axes, sum_to
 from .formula import Operand, apply, evaluate, of
-from .graph import ELEMENT_WORK, Graph, Shape, Var
+from .graph import ELEMENT_WORK, ROW_WORK, Graph, Shape, Var
 from .shapes import broadcast, padded, strides_of
 
 # The longest inner dimension that goes to oneDNN whole. Its kernels count in 32 bits, a longer
@@ -92,6 +92,7 @@ def multiply(
     # Calling a kernel takes as long as this much work, however small its matrices are.
     calls = out.size // (x.rows * y.columns) * 20_000
     work = 2 * out.size * x.columns + (x.var.size + y.var.size) * ELEMENT_WORK + calls
+    work += out.size // y.columns * ROW_WORK // 2
     graph.emit(build, [x.var, y.var, bias, residual, *quantization], [out], work=work)
     return out
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import struct
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple, TypeAlias
@@ -13,10 +13,15 @@ from kernelserve import _native
 from kernelserve.errors import ServiceError
 from kernelserve_client._values import ITEM_SIZES
 
+from . import sizes
+from .sizes import Size
+
 Shape: TypeAlias = tuple[int, ...]
 
 # Work is counted in the floating-point operations of a product. This is one element's worth.
 ELEMENT_WORK = 16
+ROW_WORK = 2_000  # of starting a loop along a row, however short that is
+SCATTERED_ROW_WORK = 10_000  # of reaching a row that may lie anywhere in memory
 _ABSENT = -1
 _STEP_BYTES = 1024
 
@@ -28,8 +33,22 @@ class Var:
     dtype: str
     shape: Shape
     slot: int
-    ragged: bool = False  # the first dimension changes from call to call
+    rows: Size | None = None  # the most that the first dimension is, if that changes with the call
     bare: bool = False  # sent as a bare number, so it follows the other operands' dtype
+
+    @property
+    def ragged(self) -> bool:
+        return self.rows is not None
+
+    @property
+    def height(self) -> Size:
+        """The first dimension in any call. `shape` is that of the call that is being planned."""
+        return self.shape[0] if self.rows is None else self.rows
+
+    @property
+    def elements(self) -> Size:
+        """The size in any call."""
+        return self.size if self.rows is None else self.rows * math.prod(self.shape[1:])
 
     @property
     def rank(self) -> int:
@@ -88,14 +107,11 @@ class Limits(NamedTuple):
             )
 
 
-@dataclass(slots=True)
-class Cost:
-    """Of the call that a plan was built for, and of each ragged row more than that call had."""
+class Cost(NamedTuple):
+    """In terms of the ragged feeds' rows."""
 
-    memory: int = 0
-    work: int = 0
-    row_memory: int = 0
-    row_work: int = 0
+    memory: Size
+    work: Size
 
 
 class _Step(NamedTuple):
@@ -103,41 +119,47 @@ class _Step(NamedTuple):
     inputs: list[int]
     outputs: list[int]
     group: int
+    scratch_bytes: int
 
 
 @dataclass(slots=True)
 class Graph:
     limits: Limits
+    rows: Mapping[str, int] = field(default_factory=dict)  # in the call that is being planned
     group: int = 0  # the program step that is being lowered
-    cost: Cost = field(default_factory=Cost)
     # For each feed that is written in place, the step that does it and the input's name there.
     updated: dict[int, tuple[int, str]] = field(default_factory=dict)
+    # The feeds that an update reads. A variable among them is copied, lest a commit change it.
+    copied: list[Var] = field(default_factory=list)
     constants: dict[bytes, Var] = field(default_factory=dict)
     _vars: list[Var] = field(default_factory=list)
     _feed_count: int = 0
+    _work: list[Size] = field(default_factory=list)
+    _work_so_far: int = 0
+    _held: list[Size] = field(default_factory=list)  # bytes that are taken to last the whole run
     _steps: list[_Step] = field(default_factory=list)
     _kernels: dict[Hashable, _native.Kernel] = field(default_factory=dict)
 
-    def feed(self, dtype: str, shape: Shape, *, ragged: bool, bare: bool) -> Var:
+    def feed(
+        self, dtype: str, shape: Shape, *, rows: Size | None = None, bare: bool = False
+    ) -> Var:
         """An input of the plan. All of them come before anything else."""
         self._feed_count += 1
-        return self._add(Var(dtype, shape, len(self._vars), ragged, bare))
+        return self._add(Var(dtype, shape, len(self._vars), rows, bare))
 
     def is_feed(self, var: Var) -> bool:
         return var.slot < self._feed_count
 
-    def new(self, dtype: str, shape: Sequence[int], *, ragged: bool = False) -> Var:
+    def new(self, dtype: str, shape: Sequence[int], *, rows: Size | None = None) -> Var:
         """A tensor for a kernel to write. An empty one needs no kernel."""
         shape = self.checked(shape)
-        var = self._add(Var(dtype, shape, len(self._vars), ragged))
+        var = self._add(Var(dtype, shape, len(self._vars), rows))
         if var.nbytes > self.limits.memory:
             raise ServiceError(
                 "too_large",
                 f"a {dtype} result of shape {var} takes {var.nbytes:,} bytes, "
                 f"and max_request_bytes is {self.limits.memory:,}",
             )
-        if ragged:
-            self.cost.row_memory += math.prod(shape[1:]) * ITEM_SIZES[dtype]
         return var
 
     def checked(self, shape: Sequence[int]) -> Shape:
@@ -160,22 +182,29 @@ class Graph:
         inputs: Sequence[Var | None],
         outputs: Sequence[Var | None],
         *,
-        work: int = 0,
-        row_work: int = 0,
+        work: Size = 0,
+        scratch_bytes: int = 0,
+        held_bytes: Size = 0,
     ) -> None:
-        """Adds a step. `work` comes on top of writing the outputs."""
-        self.cost.work += work + sum(var.size for var in outputs if var) * ELEMENT_WORK
-        self.cost.row_work += row_work
-        self.limits.check(0, self.cost.work)
+        """Adds a step. `work` comes on top of writing the outputs, and the bytes on top of what
+        the kernel itself reports."""
+        work += sum(var.elements * _writing_work(var.dtype) for var in outputs if var)
+        self._work.append(work)
+        self._held.append(held_bytes)
+        self._work_so_far += sizes.evaluate(work, self.rows)
+        self.limits.check(0, self._work_so_far)
         key = (build.func, build.args, tuple(build.keywords.values()))
         kernel = self._kernels.get(key) or self._kernels.setdefault(key, build())
-        self._steps.append(_Step(kernel, _slots(inputs), _slots(outputs), self.group))
+        scratch_bytes += kernel.scratch_bytes
+        self._steps.append(
+            _Step(kernel, _slots(inputs), _slots(outputs), self.group, scratch_bytes)
+        )
 
     def owned(self, var: Var) -> Var:
         """`var` in memory of its own, as a result must be: an input's may change or be reused."""
         if not self.is_feed(var):
             return var
-        copy = self._add(Var(var.dtype, var.shape, len(self._vars), var.ragged))
+        copy = self._add(Var(var.dtype, var.shape, len(self._vars), var.rows))
         self.emit(partial(_native.cast, var.dtype, var.dtype), [var], [copy])
         return copy
 
@@ -183,20 +212,25 @@ class Graph:
         """The plan, whose inputs are the feeds and then the constants."""
         inputs = [*self._vars[: self._feed_count], *self.constants.values()]
         given = [var.slot for var in inputs]
-        self.cost.memory = self._peak_memory(set(given), outputs)
-        self.limits.check(self.cost.memory, self.cost.work)
-
         made = sorted(set(range(len(self._vars))) - set(given))
         place = {slot: index for index, slot in enumerate(given + made)} | {_ABSENT: _ABSENT}
         return _native.Plan(
             [(-1 if var.ragged else var.nbytes, ITEM_SIZES[var.dtype]) for var in inputs],
             [
                 (kernel, [place[slot] for slot in reads], [place[slot] for slot in writes], group)
-                for kernel, reads, writes, group in self._steps
+                for kernel, reads, writes, group, _ in self._steps
             ],
             [place[var.slot] for var in outputs],
             groups,
         )
+
+    def cost(self, outputs: Sequence[Var]) -> Cost:
+        """Ragged tensors are taken to be all alive at once: their peak moves with the call."""
+        made = self._vars[self._feed_count :]
+        ragged = (var.elements * ITEM_SIZES[var.dtype] for var in made if var.ragged)
+        skipped = {var.slot for var in self._vars if var.ragged or self.is_feed(var)}
+        peak = self._peak_memory(skipped | {var.slot for var in self.constants.values()}, outputs)
+        return Cost(sizes.total([peak, *ragged, *self._held]), sizes.total(self._work))
 
     @property
     def held_bytes(self) -> int:
@@ -221,11 +255,16 @@ class Graph:
             for slot in {*step.inputs, *step.outputs} - skipped - alive:
                 alive.add(slot)
                 total += self._vars[slot].nbytes
-            peak = max(peak, total + step.kernel.scratch_bytes)
+            peak = max(peak, total + step.scratch_bytes)
             for slot in alive.intersection(step.outputs):
                 alive.remove(slot)
                 total -= self._vars[slot].nbytes
         return peak
+
+
+def _writing_work(dtype: str) -> int:
+    """Few CPUs convert to 64 bits in vectors."""
+    return ELEMENT_WORK * (8 if ITEM_SIZES[dtype] == 8 else 1)
 
 
 def _slots(variables: Sequence[Var | None]) -> list[int]:

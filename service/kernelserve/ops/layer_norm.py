@@ -11,7 +11,7 @@ from kernelserve.errors import ServiceError
 from .blocks import cast
 from .declaration import Attr, Input, Operator, Output, gradient_of
 from .formula import evaluate
-from .graph import ELEMENT_WORK, Shape
+from .graph import ELEMENT_WORK, ROW_WORK, Shape
 from .node import Node
 
 
@@ -48,7 +48,8 @@ def _lower(node: Node) -> None:
         partial(_native.layer_norm, rows, columns, x.dtype, dtype, *flags, node.attr("epsilon")),
         [x, scale, bias],
         [outputs.get(name) for name in forms],
-        work=x.size * ELEMENT_WORK,
+        work=x.size * ELEMENT_WORK + rows * 2 * ROW_WORK,
+        scratch_bytes=min(rows, _native.thread_count()) * columns * 4,
     )
 
 
@@ -66,11 +67,14 @@ def _lower_gradient(node: Node) -> None:
     grad_x = graph.new(dtype, x.shape) if node.wants("grad_x") else None
     sums = {name: graph.new("float32", (columns,)) for name in ("scale", "bias")}
     rows, epsilon = x.size // columns, node.attr("epsilon")
+    parts = min(math.ceil(rows / 16), 256)
     graph.emit(
         partial(_native.layer_norm_grad, rows, columns, x.dtype, grad.dtype, dtype, epsilon),
         [x, grad, scale],
         [grad_x, *sums.values()],
-        work=4 * x.size * ELEMENT_WORK,
+        work=4 * x.size * ELEMENT_WORK + rows * 4 * ROW_WORK,
+        # Two sums for each part of 16 rows or more and for the whole, and three rows a worker.
+        scratch_bytes=(2 * parts + 2 + 3 * min(parts, _native.thread_count())) * columns * 4,
     )
     if grad_x:
         node.results["grad_x"] = grad_x

@@ -127,7 +127,7 @@ def _lower(node: Node) -> None:
         "cell": (cell, each_step),
     }
     outputs = {
-        name: graph.new(dtype, shape, ragged=x.ragged and shape is each_step)
+        name: graph.new(dtype, shape, rows=x.rows if shape is each_step else None)
         for name, (dtype, shape) in forms.items()
         if node.wants(name)
     }
@@ -160,8 +160,7 @@ def _lower(node: Node) -> None:
         build,
         [x, weight_x, weight_h, *optional],
         [outputs.get(name) for name in forms],
-        work=(math.prod(x.shape[:-1]) + sequences) * row_work + weights * ELEMENT_WORK,
-        row_work=row_work,
+        work=(x.height * math.prod(x.shape[1:-1]) + sequences) * row_work + weights * ELEMENT_WORK,
     )
 
 

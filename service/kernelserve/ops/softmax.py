@@ -10,7 +10,7 @@ from kernelserve.errors import ServiceError
 from .blocks import sum_to, transpose
 from .declaration import Attr, Input, Operator, Output, gradient_of
 from .formula import apply, evaluate, of
-from .graph import ELEMENT_WORK, Graph, Var
+from .graph import ELEMENT_WORK, ROW_WORK, Graph, Var
 from .node import Node
 from .shapes import inverse
 
@@ -21,7 +21,9 @@ def _softmax(graph: Graph, x: Var, axis: int, dtype: str, *, log: bool = False) 
     out = graph.new(dtype, rows.shape)
     if out.size:
         build = partial(_native.softmax, x.size // columns, columns, x.dtype, dtype, log)
-        graph.emit(build, [rows], [out], work=5 * x.size * ELEMENT_WORK)
+        work = 5 * x.size * ELEMENT_WORK + x.size // columns * 2 * ROW_WORK
+        widened = 0 if dtype == x.dtype == "float32" else columns * _native.thread_count()
+        graph.emit(build, [rows], [out], work=work, scratch_bytes=min(widened, x.size) * 4)
     return transpose(graph, out, inverse(order))
 
 
@@ -51,7 +53,8 @@ def _targets(node: Node) -> Var:
     if labels.shape == logits.shape:
         return labels
     ids, targets = node.indices("labels"), node.graph.new("float32", logits.shape)
-    node.graph.emit(partial(_native.one_hot, logits.shape[-1]), [ids], [targets])
+    build = partial(_native.one_hot, logits.shape[-1])
+    node.graph.emit(build, [ids], [targets], work=ids.size * ROW_WORK)
     return targets
 
 

@@ -10,11 +10,16 @@ from kernelserve import _native
 from kernelserve.errors import ServiceError
 from kernelserve_client._values import FLOAT_DTYPES
 
+from . import sizes
 from .blocks import cast
 from .declaration import Attr, Input, Operator, Output
 from .formula import Formula, evaluate
-from .graph import ELEMENT_WORK, Graph, SparseVar, Var
+from .graph import ELEMENT_WORK, SCATTERED_ROW_WORK, Graph, SparseVar, Var
 from .node import Node, Operand
+
+# Sparse rows are sorted, or found in a hash table, through this much bookkeeping for each.
+_ROW_BYTES = 64
+_ROW_WORK = 2 * SCATTERED_ROW_WORK
 
 
 def _width(operand: Operand) -> int:
@@ -26,7 +31,8 @@ def _checked(graph: Graph, name: str, operand: Operand) -> Operand:
     if isinstance(operand, Var):
         return operand
     rows = cast(graph, operand.rows, "int64")
-    graph.emit(partial(_native.check_rows, f"the rows of {name}", operand.height), [rows], [])
+    check = partial(_native.check_rows, f"the rows of {name}", operand.height)
+    graph.emit(check, [rows], [], work=rows.elements * ELEMENT_WORK)
     return SparseVar(rows, operand.values, operand.height)
 
 
@@ -36,14 +42,17 @@ def _add_scaled(
     """y + sign * alpha * x. With no `dtype`, y is changed in place and nothing is returned."""
     x_rows, x_values = (x.rows, x.values) if isinstance(x, SparseVar) else (None, x)
     y_rows, y_values = (y.rows, y.values) if isinstance(y, SparseVar) else (None, y)
-    out = graph.new(dtype, y_values.shape, ragged=y_values.ragged) if dtype else None
+    out = graph.new(dtype, y_values.shape, rows=y_values.rows) if dtype else None
     height = y.shape[0] if y.shape else 1
+    rows = sum(each.height for each in (x_rows, y_rows) if each)
+    if out is None and graph.is_feed(x_values):
+        graph.copied.append(x_values)
     graph.emit(
         partial(_native.axpy, sign, x.dtype, y.dtype, dtype, height, _width(y)),
         [alpha, x_values, y_values, x_rows, y_rows],
         [out],
-        work=2 * x_values.size * ELEMENT_WORK,
-        row_work=(2 * _width(y) + 64) * ELEMENT_WORK if x_rows else 0,
+        work=2 * x_values.elements * ELEMENT_WORK + rows * _ROW_WORK,
+        held_bytes=rows * _ROW_BYTES,
     )
     return SparseVar(y_rows, out, y.shape[0]) if y_rows and out else out
 
@@ -79,16 +88,17 @@ def _lower_update(x_name: str, y_name: str, factor: str, sign: int, node: Node) 
 def _merge(graph: Graph, parts: Sequence[SparseVar], dtype: str) -> SparseVar:
     first, width = parts[0], _width(parts[0])
     most = sum(part.rows.size for part in parts)
-    rows = graph.new("int64", (most,), ragged=True)
-    values = graph.new(dtype, (most, *first.shape[1:]), ragged=True)
+    count = sizes.total(part.rows.height for part in parts)
+    rows = graph.new("int64", (most,), rows=count)
+    values = graph.new(dtype, (most, *first.shape[1:]), rows=count)
     graph.emit(
         partial(
             _native.merge_rows, tuple(part.dtype for part in parts), dtype, first.height, width
         ),
         [var for part in parts for var in (part.rows, part.values)],
         [rows, values],
-        work=values.size * ELEMENT_WORK,
-        row_work=(2 * width + 64) * ELEMENT_WORK,
+        work=values.elements * ELEMENT_WORK + count * _ROW_WORK,
+        held_bytes=count * _ROW_BYTES,
     )
     return SparseVar(rows, values, first.height)
 

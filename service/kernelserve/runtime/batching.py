@@ -109,11 +109,11 @@ def _fit_sequences(share: Share) -> bool:
     return min(lengths) >= 0 and sum(lengths) == shape[0]
 
 
-def run(shares: Sequence[Share], cache: PlanCache) -> list[Result]:
+def run(shares: Sequence[Share], cache: PlanCache, stop: _native.Cancellation) -> list[Result]:
     binding, recipe = _merged(shares)
-    plan = cache.find(recipe) or cache.build(recipe, binding)
+    plan = cache.find(recipe) or cache.build(recipe, binding, cache.limits)
     plan.admit(binding, cache.limits)
-    whole = plan.run(binding, "hit")
+    whole = plan.run(binding, "hit", stop)
 
     rest = {name: out.data for name, out in whole.outputs.items() if isinstance(out, Tensor)}
     results = []

@@ -17,8 +17,8 @@ from kernelserve.settings import Settings
 from kernelserve_client._values import Ref, Sparse, Tensor, TensorSpec
 
 from . import literals
-from .messages import Call
-from .recipe import BARE, RAGGED, Feed, Recipe, RecipeStep, Source, SparseFeeds
+from .messages import Call, ModelRun, ModelShapes, Run
+from .recipe import BARE, RAGGED, Feed, Recipe, RecipeStep, Source, SparseFeeds, rows_name
 from .store import Store, Stored, Variable, not_found
 
 Buffer: TypeAlias = _native.Resident | memoryview | bytes | None
@@ -58,6 +58,10 @@ class Binding:
     def shape(self, feed: int) -> tuple[int, ...]:
         shape = self.feeds[feed][1]
         return (self.rows[feed], *shape[1:]) if feed in self.rows else shape
+
+    def sizes(self) -> dict[str, int]:
+        """The values of the names that a plan has for the ragged feeds' rows."""
+        return {rows_name(feed): rows for feed, rows in self.rows.items()}
 
     def add(self, dtype: str, shape: tuple[int, ...], buffer: Buffer) -> int:
         if len(shape) > self._settings.max_rank:
@@ -205,6 +209,23 @@ class Binding:
         match step.inputs:
             case (("x", (int(x),)), *_) if len(shape := self.shape(x)) == 2 and shape[1]:
                 self._free_rows(x)
+
+
+def is_slow_to_bind(request: Call | Run | ModelRun | ModelShapes) -> bool:
+    """Whether it has values that take time by their size: lists to convert, or tensors to hash."""
+    if isinstance(request, ModelShapes):
+        return False
+    steps = request.program.steps if isinstance(request, Run) else []
+    groups: list[Mapping[str, Any]] = [request.inputs, *(step.inputs for step in steps)]
+    return any(_is_slow(value) for group in groups for value in group.values())
+
+
+def _is_slow(value: Any) -> bool:
+    if type(value) is list:
+        return bool(value) and (type(value[0]) in (int, float, bool) or any(map(_is_slow, value)))
+    if type(value) is Sparse:
+        return _is_slow(value.rows) or _is_slow(value.values)
+    return type(value) is Ref and value.tensor is not None
 
 
 def find_operator(name: str) -> Operator:

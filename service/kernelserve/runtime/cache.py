@@ -34,8 +34,8 @@ class PlanCache:
                 self._hits += 1
             return plan
 
-    def build(self, recipe: Recipe, binding: Binding) -> Plan:
-        plan = build_plan(recipe, binding, self.limits)
+    def build(self, recipe: Recipe, binding: Binding, limits: Limits) -> Plan:
+        plan = build_plan(recipe, binding, limits)
         with self._lock:
             self._misses += 1
             if plan.held_bytes <= self._max_bytes and recipe not in self._plans:

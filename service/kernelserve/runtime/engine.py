@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import math
+import sys
 from collections.abc import Callable, Iterable
 from functools import partial
 from time import perf_counter
@@ -15,12 +16,13 @@ from kernelserve.ops.graph import ELEMENT_WORK, Limits
 from kernelserve.settings import Settings
 from kernelserve_client._values import Tensor
 
-from .binding import Binding
+from .binding import Binding, is_slow_to_bind
+from .budget import Budget
 from .cache import PlanCache
-from .cpus import usable_cpus
 from .execution import Execution, Shared, read_variables
 from .ledger import Ledger
-from .messages import Call, Caller, ModelRun, ModelShapes, Result, Run
+from .machine import usable_cpus
+from .messages import Call, Caller, Extent, ModelRun, ModelShapes, Result, Run
 from .model_folder import load_models
 from .models import ServedModel
 from .persistence import Persistence, copy_of
@@ -33,21 +35,27 @@ from .store import Store, Variable, is_constant
 # Anything larger takes long enough to plan, or to hash, that the event loop should not do it.
 _MANY_STEPS = 256
 _MANY_BYTES = 1 << 20
+_LONG_BODY = 64 << 10
 
 
 class Engine:
     def __init__(self, settings: Settings) -> None:
+        budget = Budget(settings)
         try:
-            _native.configure(settings.threads or usable_cpus(), settings.pack_bytes)
+            _native.configure(settings.threads or usable_cpus(), budget.idle_bytes)
             self._info = _native.info()
         except ValueError as error:
             raise StartupError(str(error)) from None
-        self._settings = settings
-        limits = Limits(settings.max_request_bytes, settings.max_request_work, settings.max_rank)
-        self._cache = PlanCache(settings.cache_entries, settings.cache_bytes, limits)
-        self._store = Store(settings.max_store_bytes, holds_variables=settings.variables)
-        self._ledger = Ledger()
-        self._shared = Shared(self._cache, self._store, self._ledger)
+        # Start-up answers only to limits that were set by hand, and to the usual values of the
+        # others. Whatever it loads is then taken out of the budget.
+        self.settings = settings
+        self._start_up_limits = _limits(settings)
+        store_is_set = "max_store_bytes" in settings.model_fields_set
+        self._store = Store(
+            settings.max_store_bytes if store_is_set else sys.maxsize,
+            holds_variables=settings.variables,
+        )
+        self._ledger = Ledger(budget.replay_bytes)
         self._scheduler = Scheduler(settings.max_queue, batching=settings.batching)
         self._models = self._load_models()
         self._timer: asyncio.Task[None] | None = None
@@ -57,13 +65,20 @@ class Engine:
             else None
         )
 
+        weights = sum(model.weight_bytes for model in self._models.values())
+        self.settings = settings = budget.settle(weights, self._store.stats()["bytes"])
+        self._store.max_bytes = settings.max_store_bytes
+        _native.set_pack_limit(settings.pack_bytes)
+        self._cache = PlanCache(settings.cache_entries, settings.cache_bytes, _limits(settings))
+        self._shared = Shared(self._cache, self._store, self._ledger)
+
     async def start(self, plans: Iterable[Call | Run | ModelShapes]) -> None:
         """Returns when the models' shapes and `plans` are warm."""
-        if self._persistence and (seconds := self._settings.checkpoint_interval):
+        if self._persistence and (seconds := self.settings.checkpoint_interval):
             self._timer = asyncio.create_task(self._persistence.save_every(seconds))
         declared = [ModelShapes(m.name, dims) for m in self._models.values() for dims in m.warmup]
         for request in (*declared, *plans):
-            await self.warm(request)
+            await self.warm(request, self._start_up_limits)
 
     async def close(self) -> None:
         if self._timer:
@@ -75,11 +90,16 @@ class Engine:
     async def execute(self, request: Call | Run | ModelRun, caller: Caller) -> Result:
         started = perf_counter()
         if replayed := self._ledger.replay(caller):
+            if caller.admit_reply:
+                caller.admit_reply(replayed.extents())
             return replayed
-        binding, recipe = self._bind(request)
+        if caller.body_bytes > _LONG_BODY and is_slow_to_bind(request):
+            binding, recipe = await asyncio.to_thread(self._bind, request)
+        else:
+            binding, recipe = self._bind(request)
         plan, cache = self._cache.find(recipe), "hit"
         if plan is None:
-            plan, cache = await self._build(recipe, binding), "miss"
+            plan, cache = await self._build(recipe, binding, self._cache.limits), "miss"
         execution = Execution(self._shared, plan, binding, cache, caller)
         planned = perf_counter()
 
@@ -87,11 +107,14 @@ class Engine:
         result.prepare_us += (planned - started) * 1e6
         return result
 
-    async def warm(self, request: Call | Run | ModelShapes) -> bool:
+    async def warm(self, request: Call | Run | ModelShapes, limits: Limits | None = None) -> bool:
         """Builds a plan and packs its resident weights. Returns whether the plan is new."""
-        binding, recipe = self._bind(request)
+        if is_slow_to_bind(request):
+            binding, recipe = await asyncio.to_thread(self._bind, request)
+        else:
+            binding, recipe = self._bind(request)
         known = self._cache.find(recipe)
-        plan = known or await self._build(recipe, binding)
+        plan = known or await self._build(recipe, binding, limits or self._cache.limits)
 
         def pack() -> None:
             read_variables(binding)
@@ -105,7 +128,7 @@ class Engine:
     ) -> dict[str, Any]:
         if name is not None:
             self._store.check_name(name)
-        if len(tensor.shape) > (most := self._settings.max_rank):
+        if len(tensor.shape) > (most := self.settings.max_rank):
             raise ServiceError(
                 "too_large", f"the tensor has rank {len(tensor.shape)}; max_rank is {most}"
             )
@@ -122,13 +145,15 @@ class Engine:
 
         return await self._write_once(assign, caller, len(tensor.data) * ELEMENT_WORK)
 
-    async def get(self, name: str) -> tuple[Tensor, dict[str, Any]]:
+    async def get(self, name: str, caller: Caller) -> tuple[Tensor, dict[str, Any]]:
         stored = self._store.get(name)
+        if caller.admit_reply:
+            caller.admit_reply([Extent(name, stored.dtype, math.prod(stored.shape))])
         if not isinstance(stored, Variable):
             return Tensor(stored.dtype, stored.shape, stored.data), stored.describe()
         work = len(stored.data) * ELEMENT_WORK
         return await self._scheduler.run(
-            Task(lambda: (copy_of(stored), stored.describe()), Caller(), work)
+            Task(lambda: (copy_of(stored), stored.describe()), Caller(gone=caller.gone), work)
         )
 
     async def delete(self, name: str, caller: Caller) -> None:
@@ -173,13 +198,17 @@ class Engine:
     def queue_depth(self) -> int:
         return self._scheduler.depth
 
+    @property
+    def failed_merges(self) -> int:
+        return self._scheduler.failed_merges
+
     def _bind(self, request: Call | Run | ModelRun | ModelShapes) -> tuple[Binding, Recipe]:
         if isinstance(request, Call):
-            binding = Binding(self._store, self._settings)
+            binding = Binding(self._store, self.settings)
             return binding, binding.call(request)
         if isinstance(request, Run):
-            binding = Binding(self._store, self._settings)
-            program = BoundProgram(request.program, binding, self._settings.max_steps)
+            binding = Binding(self._store, self.settings)
+            program = BoundProgram(request.program, binding, self.settings.max_steps)
             return program.bind(request.inputs, request.program.outputs)
         if request.name not in self._models:
             raise unknown_name("model_not_found", "model", request.name, self._models)
@@ -188,10 +217,10 @@ class Engine:
         except ServiceError as error:
             raise error.within(request.name) from None
 
-    async def _build(self, recipe: Recipe, binding: Binding) -> Plan:
+    async def _build(self, recipe: Recipe, binding: Binding, limits: Limits) -> Plan:
         if len(recipe.steps) > _MANY_STEPS:
-            return await asyncio.to_thread(self._cache.build, recipe, binding)
-        return self._cache.build(recipe, binding)
+            return await asyncio.to_thread(self._cache.build, recipe, binding, limits)
+        return self._cache.build(recipe, binding, limits)
 
     async def _write_once(
         self, write: Callable[[], dict[str, Any]], caller: Caller, work: int
@@ -204,13 +233,17 @@ class Engine:
         return await self._scheduler.run(Task(attempt, caller, work))
 
     def _load_models(self) -> dict[str, ServedModel]:
-        settings, served = self._settings, {}
+        settings, served = self.settings, {}
         for model in load_models(settings.models) if settings.models else ():
             binding = Binding(self._store, settings)
             try:
                 served[model.name] = ServedModel(
-                    model, binding, settings.max_steps, self._cache.limits
+                    model, binding, settings.max_steps, self._start_up_limits
                 )
             except ServiceError as error:
                 raise StartupError(f"model {model.name!r}: {error.message}") from None
         return served
+
+
+def _limits(settings: Settings) -> Limits:
+    return Limits(settings.max_request_bytes, settings.max_request_work, settings.max_rank)

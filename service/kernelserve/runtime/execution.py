@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
+from kernelserve._native import Cancellation
+
 from . import batching
 from .binding import Binding
 from .cache import PlanCache
@@ -30,27 +32,30 @@ class Execution(Job[Result]):
         self, shared: Shared, plan: Plan, binding: Binding, cache: str, caller: Caller
     ) -> None:
         super().__init__(caller, plan.admit(binding, shared.cache.limits))
-        if caller.reply_bytes_per_element:
-            plan.admit_as_text(binding, shared.cache.limits, caller.reply_bytes_per_element)
         self._shared = shared
         self._plan = plan
         self._binding = binding
         self._cache = cache
 
-    def run(self) -> Result:
+    def admit(self) -> None:
+        if self.caller.admit_reply:
+            self.caller.admit_reply(self._plan.extents(self._binding))
+
+    def run(self, stop: Cancellation | None) -> Result:
         plan, binding = self._plan, self._binding
         if not binding.variables:
-            return plan.run(binding, self._cache)
+            return plan.run(binding, self._cache, stop)
 
         # The first attempt may have had its turn while this retry waited.
         if plan.updated and (replayed := self._shared.ledger.replay(self.caller)):
             return replayed
         read_variables(binding)
-        result = plan.run(binding, self._cache)
+        result = plan.run(binding, self._cache, stop)
         for variable in plan.written(binding):
             self._shared.store.note_write(variable)
         self._stamp(result)
         if plan.updated:
+            result.wrote = True
             self._shared.ledger.note_result(self.caller, result)
         return result
 
@@ -59,10 +64,11 @@ class Execution(Job[Result]):
             self._share = batching.share_of(self._plan, self._binding, self._cache)
         return self._share and self._share.key
 
-    def run_batch(self, jobs: Sequence[Execution]) -> list[Result]:
+    def run_batch(self, jobs: Sequence[Execution], stop: Cancellation) -> list[Result]:
         for job in jobs:
             read_variables(job._binding)
-        results = batching.run([job._share for job in jobs if job._share], self._shared.cache)
+        shares = [job._share for job in jobs if job._share]
+        results = batching.run(shares, self._shared.cache, stop)
         for job, result in zip(jobs, results, strict=True):
             job._stamp(result)
         return results

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypedDict
+from typing import Any, NamedTuple, TypedDict
 
 from kernelserve_client._values import Sparse, Tensor, Value
 
@@ -79,6 +80,14 @@ class Model:
     warmup: list[dict[str, int]]
 
 
+class Extent(NamedTuple):
+    """The size of a tensor that is yet to be computed. Sparse rows have two under one name."""
+
+    name: str
+    dtype: str
+    elements: int
+
+
 @dataclass(slots=True)
 class Caller:
     """What the transport knows about whoever waits for an answer."""
@@ -87,7 +96,9 @@ class Caller:
     gone: Callable[[], bool] | None = None  # called from any thread
     idempotency_key: str | None = None
     fingerprint: str = ""  # of the request, to notice a key that is used for two
-    reply_bytes_per_element: int = 0  # memory that the reply takes, if it is written as text
+    body_bytes: int = 0
+    # Called, from any thread, before the work starts. It raises if such a reply cannot be made.
+    admit_reply: Callable[[Sequence[Extent]], None] | None = None
 
 
 class Stamp(TypedDict):
@@ -110,3 +121,12 @@ class Result:
     prepare_us: float
     compute_us: float
     batch_size: int = 1
+    wrote: bool = False
+
+    def extents(self) -> list[Extent]:
+        return [
+            Extent(name, part.dtype, math.prod(part.shape))
+            for name, output in self.outputs.items()
+            for part in ((output.rows, output.values) if isinstance(output, Sparse) else (output,))
+            if isinstance(part, Tensor)
+        ]

@@ -28,6 +28,7 @@ class ServedModel:
         self.name = model.name
         self.warmup = model.warmup
         self._signature = model.program.signature
+        self.weight_bytes = sum(len(tensor.data) for tensor in model.weights.values())
         self._limits = limits
         self._dims = [
             *dict.fromkeys(

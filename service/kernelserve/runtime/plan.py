@@ -6,13 +6,14 @@ import math
 from dataclasses import dataclass
 
 from kernelserve import _native
-from kernelserve.errors import ServiceError, too_large_for_json
+from kernelserve.errors import ServiceError
+from kernelserve.ops import sizes
 from kernelserve.ops.graph import Cost, Limits, SparseVar, Var
 from kernelserve.ops.node import Operand
 from kernelserve_client._values import ITEM_SIZES, Sparse, Tensor
 
 from .binding import Binding, Buffer
-from .messages import KernelReport, Result
+from .messages import Extent, KernelReport, Result
 from .recipe import Recipe, place_of
 from .store import Variable
 
@@ -24,8 +25,8 @@ class Plan:
     constants: list[Buffer]
     outputs: dict[str, Operand]
     updated: dict[int, tuple[int, str]]  # feeds written in place: the step, and its name for each
+    copied: list[Var]  # feeds that an update copies if they are variables
     cost: Cost
-    rows: int  # ragged rows in the call that `cost` is for
     held_bytes: int
 
     def admit(self, binding: Binding, limits: Limits) -> int:
@@ -34,30 +35,30 @@ class Plan:
             if feed not in binding.variables:
                 message = f'in_place needs {name} to be a variable, as in {{"ref": "table"}}'
                 raise ServiceError("invalid_request", message).within(self._place(step))
-        if not binding.rows:
-            return self.cost.work
-        cost, extra = self.cost, sum(binding.rows.values()) - self.rows
-        work = cost.work + extra * cost.row_work
-        limits.check(cost.memory + extra * cost.row_memory, work)
+        memory, work = self.cost
+        rows = binding.sizes() if binding.rows else {}
+        memory, work = sizes.evaluate(memory, rows), sizes.evaluate(work, rows)
+        for var in self.copied:
+            if var.slot in binding.variables:
+                memory += sizes.evaluate(var.elements, rows) * ITEM_SIZES[var.dtype]
+        limits.check(memory, work)
         return work
 
-    def admit_as_text(self, binding: Binding, limits: Limits, bytes_per_element: int) -> None:
-        """Checked ahead, since a refusal after the run would leave its updates standing."""
-        elements = sum(
-            output.values.size
-            if isinstance(output, SparseVar)
-            else math.prod(shape_in(binding, output))
-            for output in self.outputs.values()
-        )
-        if elements * bytes_per_element > limits.memory:
-            raise too_large_for_json(elements, limits.memory)
+    def extents(self, binding: Binding) -> list[Extent]:
+        """The most that this call returns."""
+        rows = binding.sizes()
+        return [
+            Extent(name, var.dtype, sizes.evaluate(var.elements, rows))
+            for name, output in self.outputs.items()
+            for var in parts_of(output)
+        ]
 
     def prepare(self, binding: Binding) -> None:
         self.native.prepare(binding.buffers + self.constants)
 
-    def run(self, binding: Binding, cache: str) -> Result:
+    def run(self, binding: Binding, cache: str, stop: _native.Cancellation | None) -> Result:
         try:
-            buffers, reports, packing_us = self.native.run(binding.buffers + self.constants)
+            buffers, reports, packing_us = self.native.run(binding.buffers + self.constants, stop)
         except _native.StepFailed as failure:
             step, message = failure.args
             raise ServiceError("invalid_value", message).within(self._place(step)) from None
@@ -92,6 +93,10 @@ class Plan:
 
     def _place(self, step: int) -> str:
         return place_of(self.recipe.steps[step].op, None if self.recipe.outputs is None else step)
+
+
+def parts_of(operand: Operand) -> tuple[Var, ...]:
+    return (operand.rows, operand.values) if isinstance(operand, SparseVar) else (operand,)
 
 
 def shape_in(binding: Binding, output: Var) -> tuple[int, ...]:

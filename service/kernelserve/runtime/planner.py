@@ -5,18 +5,18 @@ from __future__ import annotations
 from typing import Any
 
 from kernelserve.errors import ServiceError, unknown_name
-from kernelserve.ops import OPERATORS
+from kernelserve.ops import OPERATORS, sizes
 from kernelserve.ops.graph import Graph, Limits, SparseVar, Var
 from kernelserve.ops.node import Node, Operand
 from kernelserve_client._wire import brief
 
 from .binding import Binding
-from .plan import Plan
-from .recipe import BARE, Recipe, RecipeStep, Source, SparseFeeds, place_of
+from .plan import Plan, parts_of
+from .recipe import BARE, Recipe, RecipeStep, Source, SparseFeeds, place_of, rows_name
 
 
 def build_plan(recipe: Recipe, binding: Binding, limits: Limits) -> Plan:
-    """`binding` only lends the sizes of ragged feeds, for costs and messages."""
+    """`binding` only lends the sizes of ragged feeds, for messages and to refuse it early."""
     return _Planner(recipe, binding, limits).build()
 
 
@@ -24,13 +24,12 @@ class _Planner:
     def __init__(self, recipe: Recipe, binding: Binding, limits: Limits) -> None:
         self._recipe = recipe
         self._is_program = recipe.outputs is not None
-        self._rows = sum(binding.rows.values())
-        self._graph = Graph(limits)
+        self._graph = Graph(limits, binding.sizes())
         self._feeds = [
             self._graph.feed(
                 "float32" if dtype == BARE else dtype,
                 binding.shape(feed),
-                ragged=feed in binding.rows,
+                rows=sizes.named(rows_name(feed)) if feed in binding.rows else None,
                 bare=dtype == BARE,
             )
             for feed, (dtype, _) in enumerate(recipe.feeds)
@@ -52,7 +51,9 @@ class _Planner:
         try:
             names = self._named if recipe.outputs is None else recipe.outputs
             outputs = {name: self._owned(self._operand(name)) for name in names}
-            returned = [var for output in outputs.values() for var in _parts(output)]
+            returned = [var for output in outputs.values() for var in parts_of(output)]
+            cost = graph.cost(returned)
+            graph.limits.check(*(sizes.evaluate(each, graph.rows) for each in cost))
             native = graph.finish(returned, len(recipe.steps))
         except ServiceError as error:
             raise error.within("outputs" if self._is_program else recipe.steps[0].op) from None
@@ -62,8 +63,8 @@ class _Planner:
             [*graph.constants],
             outputs,
             graph.updated,
-            graph.cost,
-            self._rows,
+            graph.copied,
+            cost,
             graph.held_bytes,
         )
 
@@ -112,7 +113,3 @@ class _Planner:
         if isinstance(operand, SparseVar):
             return SparseVar(own(operand.rows), own(operand.values), operand.height)
         return own(operand)
-
-
-def _parts(operand: Operand) -> tuple[Var, ...]:
-    return (operand.rows, operand.values) if isinstance(operand, SparseVar) else (operand,)

@@ -55,3 +55,8 @@ class Recipe(NamedTuple):
 def place_of(op: str, index: int | None) -> str:
     """How an error names a lone call, or a program's step."""
     return op if index is None else f"step {index} ({op})"
+
+
+def rows_name(feed: int) -> str:
+    """What a plan calls a ragged feed's first dimension."""
+    return f"rows of feed {feed}"

@@ -67,7 +67,7 @@ def not_found(*names: str) -> ServiceError:
 class Store:
     def __init__(self, max_bytes: int, *, holds_variables: bool) -> None:
         self.writes = 0  # to variables, so that a checkpoint can tell whether it is needed
-        self._max_bytes = max_bytes
+        self.max_bytes = max_bytes
         self._holds_variables = holds_variables
         self._constants: OrderedDict[str, Stored] = OrderedDict()  # least recently used first
         self._variables: dict[str, Variable] = {}
@@ -199,18 +199,18 @@ class Store:
             "constants": len(self._constants),
             "variables": len(self._variables),
             "bytes": self._constant_bytes + self._variable_bytes,
-            "max_bytes": self._max_bytes,
-            "bytes_for_constants": self._max_bytes - self._variable_bytes,
+            "max_bytes": self.max_bytes,
+            "bytes_for_constants": self.max_bytes - self._variable_bytes,
             "evictions": self._evictions,
         }
 
     def _make_room(self, needed: int) -> None:
-        free = self._max_bytes - self._variable_bytes
+        free = self.max_bytes - self._variable_bytes
         if needed > free:
             raise ServiceError(
                 "store_full",
                 f"the tensor needs {needed:,} bytes, but variables leave {free:,} of the store's "
-                f"{self._max_bytes:,} (max_store_bytes). Delete some, or raise the limit.",
+                f"{self.max_bytes:,} (max_store_bytes). Delete some, or raise the limit.",
             )
         while self._constant_bytes > free - needed:
             self._constant_bytes -= _cost(self._constants.popitem(last=False)[1])

@@ -5,10 +5,10 @@ from __future__ import annotations
 import argparse
 import sys
 
-from pydantic import ByteSize, ValidationError
+from pydantic import ValidationError
 
 from kernelserve.errors import StartupError
-from kernelserve.settings import Settings
+from kernelserve.settings import DERIVED, Settings
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -17,13 +17,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "Sizes may have a unit, as in 64MiB."
     )
     for name, field in Settings.model_fields.items():
-        default = field.default
-        shown = default.human_readable() if isinstance(default, ByteSize) else default
+        default = "from --max-memory" if name in DERIVED else field.default
         parser.add_argument(
             _flag(name),
             action=argparse.BooleanOptionalAction if field.annotation is bool else "store",
             default=argparse.SUPPRESS,
-            help=f"{field.description}" + ("" if default in (None, "") else f" (default {shown})"),
+            help=f"{field.description}"
+            + ("" if default in (None, "") else f" (default {default})"),
         )
 
 

@@ -62,7 +62,7 @@ async def _run(
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
 
-    service = Service(settings, Engine(settings))
+    service = Service(Engine(settings))
     app = App(service, loopback=sockets.is_loopback(tcp.getsockname()[0]))
     listeners = {tcp: tls}
     if unix:

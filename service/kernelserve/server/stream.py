@@ -12,6 +12,7 @@ Buffer = bytes | bytearray | memoryview
 _READ_AHEAD = 128 << 10
 _SLOWEST_UPLOAD = 4096  # bytes a second; without a floor, a trickle could hold memory for ever
 _TLS_SLICE = 256 << 10  # TLS encrypts whatever it is given into a buffer of its own
+_LARGE_SLICE = 256 << 20  # uvloop counts the bytes of one write in 32 bits
 
 # Shared by all connections: each read is copied out before the next one starts.
 _SCRATCH = memoryview(bytearray(_READ_AHEAD // 2))
@@ -66,17 +67,18 @@ class Stream(asyncio.BufferedProtocol):
 
     async def write(self, buffers: Sequence[Buffer]) -> None:
         """Returns once the transport has room again, or the peer has gone."""
-        if not self.tls:
+        if not self.tls and sum(map(len, buffers)) <= _LARGE_SLICE:
             if not self.transport.is_closing():
                 self.transport.writelines(buffers)
             if self._writing_paused:
                 await self._drain()
             return
+        step = _TLS_SLICE if self.tls else _LARGE_SLICE
         for buffer in buffers:
-            for start in range(0, len(buffer), _TLS_SLICE):
+            for start in range(0, len(buffer), step):
                 if self.transport.is_closing() or self.closed.is_set():
                     return
-                self.transport.write(memoryview(buffer)[start : start + _TLS_SLICE])
+                self.transport.write(memoryview(buffer)[start : start + step])
                 await self._drain()
 
     async def _drain(self) -> None:

@@ -1,14 +1,22 @@
-"""The default thread count, on copies of the files that containers have."""
+"""The default thread count and memory budget, on copies of the files that containers have."""
 
 import os
 
 import pytest
 
-from kernelserve.runtime.cpus import usable_cpus
+from kernelserve.runtime.machine import usable_cpus, usable_memory
 
 
 def version_1(folder, quota):
     return {f"{folder}/cpu.cfs_quota_us": f"{quota}\n", f"{folder}/cpu.cfs_period_us": "100000\n"}
+
+
+def lay_out(root, membership, files):
+    tree = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
+    for name, text in (tree | {"proc/self/cgroup": membership}).items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(text)
+    return root
 
 
 CASES = {
@@ -36,8 +44,22 @@ def test_threads_follow_the_affinity_and_the_quota(
     tmp_path, monkeypatch, membership, files, expected
 ):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)))
-    tree = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
-    for name, text in (tree | {"proc/self/cgroup": membership}).items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text)
-    assert usable_cpus(tmp_path) == expected
+    assert usable_cpus(lay_out(tmp_path, membership, files)) == expected
+
+
+@pytest.mark.parametrize(
+    ("membership", "files", "expected"),
+    [
+        ("", {}, 9000),
+        ("0::/", {"memory.max": "max\n"}, 9000),
+        ("0::/", {"memory.max": "4096\n"}, 4096),
+        ("0::/pod/app", {"pod/memory.max": "2048", "pod/app/memory.max": "max"}, 2048),
+        ("5:memory:/docker/f00", {"memory/memory.limit_in_bytes": "8192"}, 8192),
+        ("5:memory:/", {"memory/memory.limit_in_bytes": "9223372036854771712"}, 9000),
+    ],
+)
+def test_memory_follows_the_machine_and_the_cgroup(
+    tmp_path, monkeypatch, membership, files, expected
+):
+    monkeypatch.setattr(os, "sysconf", {"SC_PHYS_PAGES": 90, "SC_PAGE_SIZE": 100}.get)
+    assert usable_memory(lay_out(tmp_path, membership, files)) == expected
