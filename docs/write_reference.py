@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from itertools import groupby
 from pathlib import Path
 
+from kernelserve.ir.operator import OUT_DTYPE, Attr, Operator
 from kernelserve.ops import OPERATORS
-from kernelserve.ops.declaration import OUT_DTYPE, Attr, Operator
 
 PAGE = Path(__file__).with_name("operators.md")
 MARKER = "<!-- The rest is written by `make docs`. -->\n"

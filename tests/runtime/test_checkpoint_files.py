@@ -10,8 +10,8 @@ import pytest
 from safetensors.numpy import save_file
 
 from kernelserve.errors import StartupError
-from kernelserve.runtime import checkpoints
-from kernelserve.runtime.checkpoints import CheckpointFolder, SavedVariable, Snapshot
+from kernelserve.state import checkpoints
+from kernelserve.state.checkpoints import CheckpointFolder, SavedVariable, Snapshot
 from kernelserve_client._values import ITEM_SIZES, Tensor
 
 FILE = "variables.safetensors"

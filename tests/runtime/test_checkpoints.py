@@ -209,7 +209,7 @@ def test_a_version_1_checkpoint_is_served_by_one_server_at_a_time(tmp_path):
 def test_the_timer_outlives_any_failure(tmp_path):
     script = """
 from kernelserve.cli import main
-from kernelserve.runtime.checkpoints import CheckpointFolder
+from kernelserve.state.checkpoints import CheckpointFolder
 
 write, failures = CheckpointFolder.write, [MemoryError(), RuntimeError("unforeseen")]
 

@@ -6,10 +6,10 @@ import threading
 import numpy as np
 import pytest
 
-from kernelserve.runtime import store
+from kernelserve.messages import Call, Caller
 from kernelserve.runtime.engine import Engine
-from kernelserve.runtime.messages import Call, Caller
 from kernelserve.settings import Settings
+from kernelserve.state import store
 from kernelserve_client._values import Ref, Sparse
 from kernelserve_client._wire import constant_name, from_array
 

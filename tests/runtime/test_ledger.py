@@ -6,9 +6,9 @@ import tracemalloc
 import pytest
 
 from kernelserve.errors import ServiceError
+from kernelserve.messages import Caller, Result
 from kernelserve.runtime import ledger as module
-from kernelserve.runtime.ledger import Ledger
-from kernelserve.runtime.messages import Caller, Result
+from kernelserve.state.idempotency import Ledger
 from kernelserve_client._values import Tensor
 
 NAMES = [f"{n:0128}" for n in range(400)]

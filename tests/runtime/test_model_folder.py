@@ -8,7 +8,7 @@ import pytest
 from safetensors.numpy import save_file
 
 from kernelserve.errors import StartupError
-from kernelserve.runtime.model_folder import load_models
+from kernelserve.formats.folder import load_models
 from runtime.support import DATA, spec, step
 
 ORIGINAL = load_models(DATA / "models_v1")

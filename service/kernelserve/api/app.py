@@ -10,8 +10,8 @@ from starlette.types import Message, Receive, Scope, Send
 
 from kernelserve.errors import ServiceError
 
-from . import access, compute, inference
-from .exchange import SCOPE_KEY, Exchange, Reply
+from . import access, compute, v2
+from .request import SCOPE_KEY, Exchange, Reply
 from .routes import build_router
 from .service import Phase, Service
 
@@ -89,10 +89,10 @@ def _shortcut(exchange: Exchange, path: str) -> Awaitable[Reply] | None:
             return compute.run_model(exchange, name)
         case ["", "v2", "models", name, "infer"]:
             exchange.route = "/v2/models/{name}/infer"
-            return inference.infer(exchange, name)
+            return v2.infer(exchange, name)
         case ["", "v2", "models", name, "versions", version, "infer"]:
             exchange.route = "/v2/models/{name}/versions/{version}/infer"
-            return inference.infer(exchange, name, version)
+            return v2.infer(exchange, name, version)
     return None
 
 

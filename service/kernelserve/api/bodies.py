@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING
 from kernelserve.errors import ServiceError
 from kernelserve.runtime.buffers import allocate
 
+from .encoding import Body
 from .extensions import RECEIVE_INTO
-from .formats import Body
 from .in_flight import SMALL
 
 if TYPE_CHECKING:
-    from .exchange import Exchange
+    from .request import Exchange
 
 _INFLATE_STEP = 1 << 20  # a few milliseconds of the event loop
 _GZIP_MAGIC = b"\x1f\x8b"

@@ -9,13 +9,14 @@ from typing import Any
 import msgspec
 
 from kernelserve.errors import ServiceError, unknown_name
+from kernelserve.formats import requests
+from kernelserve.messages import Call, ModelRun, Result, Run
 from kernelserve.ops import OPERATORS
-from kernelserve.runtime.messages import Call, ModelRun, Result, Run
 from kernelserve_client import _wire
 
-from . import documents, formats
-from .exchange import Exchange, Header, Reply
+from . import encoding
 from .metrics import PHASES
+from .request import Exchange, Header, Reply
 
 _TIMING_KEYS = tuple(f"{phase}_us" for phase in PHASES)
 _SERVER_TIMING = ", ".join(f"{phase};dur=%.6f" for phase in PHASES).encode()
@@ -25,11 +26,11 @@ async def call_operator(exchange: Exchange, op: str) -> Reply:
     if op not in OPERATORS:
         raise unknown_name("operator_not_found", "operator", op, OPERATORS)
     exchange.target = op
-    return await _answer(exchange, await exchange.read(partial(documents.read_call, op)))
+    return await _answer(exchange, await exchange.read(partial(requests.read_call, op)))
 
 
 async def run_program(exchange: Exchange) -> Reply:
-    read = partial(documents.read_run, exchange.service.settings)
+    read = partial(requests.read_run, exchange.service.settings)
     return await _answer(exchange, await exchange.read(read))
 
 
@@ -37,7 +38,7 @@ async def run_model(exchange: Exchange, name: str) -> Reply:
     if name not in exchange.service.models:
         raise unknown_name("model_not_found", "model", name, exchange.service.models)
     exchange.target = name
-    return await _answer(exchange, await exchange.read(partial(documents.read_model_run, name)))
+    return await _answer(exchange, await exchange.read(partial(requests.read_model_run, name)))
 
 
 async def _answer(exchange: Exchange, request: Call | Run | ModelRun) -> Reply:
@@ -61,18 +62,18 @@ async def _encode(exchange: Exchange, result: Result, decoded: int) -> Reply:
         document["variables"] = result.variables
     # The timing covers the encoding, so it is encoded last, in place of this null.
     document["timing"] = None
-    if exchange.reply_as is formats.MSGPACK:
+    if exchange.reply_as is encoding.MSGPACK:
         buffers = _wire.pack(document)
         timing, header = close_timing(exchange, result, decoded, executed)
         buffers[-1] = bytes(buffers[-1][:-1]) + msgspec.msgpack.encode(timing)
     else:
-        text = await formats.dump_json(document, result.outputs.values())
+        text = await encoding.dump_json(document, result.outputs.values())
         timing, header = close_timing(exchange, result, decoded, executed)
         buffers = finish_json(text, timing)
     return Reply(exchange.reply_as, buffers, header)
 
 
-def finish_json(pieces: list[formats.Body], last_value: object) -> list[formats.Body]:
+def finish_json(pieces: list[encoding.Body], last_value: object) -> list[encoding.Body]:
     """The object in `pieces`, with `last_value` in place of the null that ends it."""
     *others, last = pieces
     return [*others, memoryview(last)[: -len(b"null}")], msgspec.json.encode(last_value) + b"}"]

@@ -19,7 +19,7 @@ from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
 if TYPE_CHECKING:
-    from .exchange import Exchange
+    from .request import Exchange
     from .service import Service
 
 PHASES = ("receive", "decode", "queue", "prepare", "compute", "encode", "total")

@@ -11,9 +11,9 @@ from kernelserve.ops import OPERATORS
 
 from . import schemas
 from .access import HEALTH_PATHS
-from .inference_models import VERSION
 from .schemas import STRING, Schema, named
 from .service import Service
+from .v2_models import VERSION
 
 _Json = dict[str, Any]
 

@@ -17,13 +17,14 @@ from starlette.routing import compile_path
 
 from kernelserve import __version__
 from kernelserve.errors import ServiceError
+from kernelserve.formats import requests
 from kernelserve.ops import OPERATORS, describe
 from kernelserve_client import _wire
 
-from . import compute, documents, formats, inference, inference_models, metrics, openapi
-from .exchange import SCOPE_KEY, Exchange, Reply
-from .inference_models import VERSION
+from . import compute, encoding, metrics, openapi, v2, v2_models
+from .request import SCOPE_KEY, Exchange, Reply
 from .service import Service
+from .v2_models import VERSION
 
 Handler = Callable[..., Awaitable[Reply]]
 
@@ -49,7 +50,7 @@ def _model_route(method: str, suffix: str) -> Callable[[Handler], Handler]:
 _route("POST", "/v1/ops/{op}")(compute.call_operator)
 _route("POST", "/v1/run")(compute.run_program)
 _route("POST", "/v1/models/{name}")(compute.run_model)
-_model_route("POST", "/infer")(inference.infer)
+_model_route("POST", "/infer")(v2.infer)
 
 
 @_route("GET", "/v1/ops")
@@ -73,8 +74,8 @@ async def _list_tensors(exchange: Exchange) -> Reply:
 async def _put_tensor(exchange: Exchange, name: str | None = None) -> Reply:
     condition = exchange.headers.get(b"if-none-match")
     if condition not in (None, b"*"):
-        raise documents.invalid("If-None-Match must be *: tensors have no entity tags")
-    tensor = await exchange.read(documents.read_stored)
+        raise requests.invalid("If-None-Match must be *: tensors have no entity tags")
+    tensor = await exchange.read(requests.read_stored)
     engine = exchange.service.engine
     stored = await engine.put(name, tensor, exchange.caller(), if_absent=condition is not None)
     return exchange.reply({**stored, "ref": stored["name"], **_stamp(stored)})
@@ -84,9 +85,9 @@ async def _put_tensor(exchange: Exchange, name: str | None = None) -> Reply:
 async def _get_tensor(exchange: Exchange, name: str) -> Reply:
     tensor, stored = await exchange.service.engine.get(name, exchange.caller())
     document = _wire.Annotated(tensor, {"name": stored["name"], **_stamp(stored)})
-    if exchange.reply_as is formats.MSGPACK:
+    if exchange.reply_as is encoding.MSGPACK:
         return exchange.reply(document)
-    return Reply(formats.JSON, await formats.dump_json(document, [tensor]))
+    return Reply(encoding.JSON, await encoding.dump_json(document, [tensor]))
 
 
 @_route("DELETE", "/v1/tensors/{name:path}")
@@ -108,7 +109,7 @@ async def _checkpoint(exchange: Exchange) -> Reply:
 
 @_route("POST", "/v1/warmup")
 async def _warm_up(exchange: Exchange) -> Reply:
-    plans = await exchange.read(partial(documents.read_plans, exchange.service.settings))
+    plans = await exchange.read(partial(requests.read_plans, exchange.service.settings))
     caller = exchange.caller()
     built = 0
     for index, plan in enumerate(plans):
@@ -177,17 +178,17 @@ async def _server_metadata(exchange: Exchange) -> Reply:
 
 @_model_route("GET", "")
 async def _model_metadata(exchange: Exchange, name: str, version: str = VERSION) -> Reply:
-    return exchange.reply(inference_models.metadata(exchange.service, name, version))
+    return exchange.reply(v2_models.metadata(exchange.service, name, version))
 
 
 @_model_route("GET", "/config")
 async def _model_config(exchange: Exchange, name: str, version: str = VERSION) -> Reply:
-    return exchange.reply(inference_models.config(exchange.service, name, version))
+    return exchange.reply(v2_models.config(exchange.service, name, version))
 
 
 @_model_route("GET", "/ready")
 async def _model_ready(exchange: Exchange, name: str, version: str = VERSION) -> Reply:
-    inference_models.find_model(exchange.service, name, version)
+    v2_models.find_model(exchange.service, name, version)
     exchange.service.require_ready()
     return exchange.reply({"name": name, "ready": True})
 

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
-from kernelserve.ops.declaration import Attr, Input, Operator
+from kernelserve.ir.operator import Attr, Input, Operator
 from kernelserve_client._values import ITEM_SIZES
 from kernelserve_client._wire import NON_FINITE
 
-from .inference_models import DATATYPES
 from .metrics import PHASES
+from .v2_models import DATATYPES
 
 Schema = dict[str, Any]
 

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+from kernelserve.ir.operator import Operator
+
 from . import (
     elementwise,
     embedding,
@@ -17,7 +19,6 @@ from . import (
     unary,
     updates,
 )
-from .declaration import Operator
 
 _FAMILIES = (
     lstm,

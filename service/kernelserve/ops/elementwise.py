@@ -6,14 +6,14 @@ from collections.abc import Iterator
 from functools import partial
 
 from kernelserve.errors import ServiceError
+from kernelserve.ir.operator import Attr, Input, Operator, Output, gradient_of
+from kernelserve.ir.shapes import broadcast
+from kernelserve.lowering.blocks import sum_to
+from kernelserve.lowering.builder import Shape, Var
+from kernelserve.lowering.context import Node
+from kernelserve.lowering.formula import Formula, apply, evaluate, of
 
-from .blocks import sum_to
-from .declaration import Attr, Input, Operator, Output, gradient_of
-from .formula import Formula, apply, evaluate, of
-from .graph import Shape, Var
-from .node import Node
 from .quantization import BYTE_DTYPES, real, scale_attrs, to_output
-from .shapes import broadcast
 from .unary import ACTIVATION, backward
 
 _FORMULAS = {

@@ -7,11 +7,10 @@ from functools import partial
 
 from kernelserve import _native
 from kernelserve.errors import ServiceError
-
-from .blocks import cast
-from .declaration import Input, Operator, Output, gradient_of
-from .graph import ELEMENT_WORK, SCATTERED_ROW_WORK, Shape, SparseVar, Var
-from .node import Node
+from kernelserve.ir.operator import Input, Operator, Output, gradient_of
+from kernelserve.lowering.blocks import cast
+from kernelserve.lowering.builder import ELEMENT_WORK, SCATTERED_ROW_WORK, Shape, SparseVar, Var
+from kernelserve.lowering.context import Node
 
 
 def _checked(node: Node) -> tuple[Var, Var, Shape]:

@@ -7,12 +7,11 @@ from functools import partial
 
 from kernelserve import _native
 from kernelserve.errors import ServiceError
-
-from .blocks import cast
-from .declaration import Attr, Input, Operator, Output, gradient_of
-from .formula import evaluate
-from .graph import ELEMENT_WORK, ROW_WORK, Shape
-from .node import Node
+from kernelserve.ir.operator import Attr, Input, Operator, Output, gradient_of
+from kernelserve.lowering.blocks import cast
+from kernelserve.lowering.builder import ELEMENT_WORK, ROW_WORK, Shape
+from kernelserve.lowering.context import Node
+from kernelserve.lowering.formula import evaluate
 
 
 def _split(node: Node) -> tuple[Shape, int]:

@@ -8,13 +8,13 @@ from itertools import permutations
 
 from kernelserve import _native
 from kernelserve.errors import ServiceError
+from kernelserve.ir.operator import Attr, Input, Operator, Output
+from kernelserve.lowering.blocks import cast
+from kernelserve.lowering.builder import ELEMENT_WORK, Var
+from kernelserve.lowering.context import Node
+from kernelserve.lowering.formula import evaluate
 from kernelserve_client._values import FLOAT_DTYPES
 
-from .blocks import cast
-from .declaration import Attr, Input, Operator, Output
-from .formula import evaluate
-from .graph import ELEMENT_WORK, Var
-from .node import Node
 from .quantization import BYTE_DTYPES, check_depth, scale_attrs
 
 _ACTIVATIONS = ("sigmoid", "tanh", "relu", "identity")

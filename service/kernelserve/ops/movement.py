@@ -6,12 +6,11 @@ import math
 from functools import partial
 
 from kernelserve.errors import ServiceError
-
-from .blocks import Placement, cast, copy, transpose
-from .declaration import Attr, Input, Operator, Output, gradient_of
-from .graph import Shape, Var
-from .node import Node
-from .shapes import inverse, strides_of
+from kernelserve.ir.operator import Attr, Input, Operator, Output, gradient_of
+from kernelserve.ir.shapes import inverse, strides_of
+from kernelserve.lowering.blocks import Placement, cast, copy, transpose
+from kernelserve.lowering.builder import Shape, Var
+from kernelserve.lowering.context import Node
 
 
 def _new_shape(node: Node) -> Shape:

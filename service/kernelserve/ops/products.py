@@ -8,16 +8,16 @@ from functools import partial
 from typing import NamedTuple
 
 from kernelserve.errors import ServiceError
+from kernelserve.ir.operator import Attr, Input, Operator, Output, gradient_of
+from kernelserve.ir.shapes import broadcast
+from kernelserve.lowering import gemm
+from kernelserve.lowering.blocks import cast, sum_to
+from kernelserve.lowering.builder import Shape, Var
+from kernelserve.lowering.context import Node
+from kernelserve.lowering.formula import apply, evaluate, of
+from kernelserve.lowering.gemm import Epilogue, Matrices
 
-from . import gemm
-from .blocks import cast, sum_to
-from .declaration import Attr, Input, Operator, Output, gradient_of
-from .formula import apply, evaluate, of
-from .gemm import Epilogue, Matrices
-from .graph import Shape, Var
-from .node import Node
 from .quantization import BYTE_DTYPES, check_depth, real, scale_attrs, to_output
-from .shapes import broadcast
 from .unary import ACTIVATION, backward
 
 

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 from kernelserve.errors import ServiceError
-
-from .declaration import Attr, Input, Operator, Output
-from .formula import Formula, Operand, apply, evaluate, of
-from .gemm import DEEPEST
-from .graph import Var
-from .node import Node
+from kernelserve.ir.operator import Attr, Input, Operator, Output
+from kernelserve.lowering.builder import Var
+from kernelserve.lowering.context import Node
+from kernelserve.lowering.formula import Formula, Operand, apply, evaluate, of
+from kernelserve.lowering.gemm import DEEPEST
 
 BYTE_DTYPES = frozenset({"int8", "uint8"})
 

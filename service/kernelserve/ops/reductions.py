@@ -6,11 +6,11 @@ import math
 from collections.abc import Iterator
 from functools import partial
 
-from .blocks import sum_axes
-from .declaration import Attr, Input, Operator, Output, gradient_of
-from .formula import Formula, evaluate, of
-from .graph import Shape, Var
-from .node import Node
+from kernelserve.ir.operator import Attr, Input, Operator, Output, gradient_of
+from kernelserve.lowering.blocks import sum_axes
+from kernelserve.lowering.builder import Shape, Var
+from kernelserve.lowering.context import Node
+from kernelserve.lowering.formula import Formula, evaluate, of
 
 
 def _axes_and_shape(node: Node) -> tuple[list[int], Shape]:

@@ -6,13 +6,12 @@ from functools import partial
 
 from kernelserve import _native
 from kernelserve.errors import ServiceError
-
-from .blocks import sum_to, transpose
-from .declaration import Attr, Input, Operator, Output, gradient_of
-from .formula import apply, evaluate, of
-from .graph import ELEMENT_WORK, ROW_WORK, Graph, Var
-from .node import Node
-from .shapes import inverse
+from kernelserve.ir.operator import Attr, Input, Operator, Output, gradient_of
+from kernelserve.ir.shapes import inverse
+from kernelserve.lowering.blocks import sum_to, transpose
+from kernelserve.lowering.builder import ELEMENT_WORK, ROW_WORK, Graph, Var
+from kernelserve.lowering.context import Node
+from kernelserve.lowering.formula import apply, evaluate, of
 
 
 def _softmax(graph: Graph, x: Var, axis: int, dtype: str, *, log: bool = False) -> Var:

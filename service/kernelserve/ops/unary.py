@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from .declaration import Attr, Input, Operator, Output, gradient_of
-from .formula import Formula, Operand, apply, evaluate, of
-from .node import Node
+from kernelserve.ir.operator import Attr, Input, Operator, Output, gradient_of
+from kernelserve.lowering.context import Node
+from kernelserve.lowering.formula import Formula, Operand, apply, evaluate, of
 
 _ACTIVATIONS = {
     "relu": "`max(x, 0)`.",

@@ -8,14 +8,13 @@ from functools import partial
 
 from kernelserve import _native
 from kernelserve.errors import ServiceError
+from kernelserve.ir import sizes
+from kernelserve.ir.operator import Attr, Input, Operator, Output
+from kernelserve.lowering.blocks import cast
+from kernelserve.lowering.builder import ELEMENT_WORK, SCATTERED_ROW_WORK, Graph, SparseVar, Var
+from kernelserve.lowering.context import Node, Operand
+from kernelserve.lowering.formula import Formula, evaluate
 from kernelserve_client._values import FLOAT_DTYPES
-
-from . import sizes
-from .blocks import cast
-from .declaration import Attr, Input, Operator, Output
-from .formula import Formula, evaluate
-from .graph import ELEMENT_WORK, SCATTERED_ROW_WORK, Graph, SparseVar, Var
-from .node import Node, Operand
 
 # Sparse rows are sorted, or found in a hash table, through this much bookkeeping for each.
 _ROW_BYTES = 64

@@ -13,17 +13,17 @@ from typing import NamedTuple
 import numpy as np
 
 from kernelserve import _native
+from kernelserve.lowering.builder import Var
+from kernelserve.messages import Result
 from kernelserve.ops import OPERATORS
-from kernelserve.ops.graph import Var
 from kernelserve_client._values import Tensor
 from kernelserve_client._wire import NUMPY_DTYPES
 
 from .binding import Binding
 from .buffers import joined
 from .cache import PlanCache
-from .messages import Result
+from .key import RAGGED, Recipe
 from .plan import Plan, bytes_in
-from .recipe import RAGGED, Recipe
 
 # A call larger than this keeps the weights busy by itself.
 _MOST_ROWS = 512

@@ -11,15 +11,16 @@ from typing import Any, TypeAlias
 
 from kernelserve import _native
 from kernelserve.errors import ServiceError, unknown_name
-from kernelserve.ops import OPERATORS, attributes
-from kernelserve.ops.declaration import Input, Operator
+from kernelserve.ir import attributes
+from kernelserve.ir.operator import Input, Operator
+from kernelserve.messages import Call, ModelRun, ModelShapes, Run
+from kernelserve.ops import OPERATORS
 from kernelserve.settings import Settings
+from kernelserve.state.store import Store, Stored, Variable, not_found
 from kernelserve_client._values import Ref, Sparse, Tensor, TensorSpec
 
 from . import literals
-from .messages import Call, ModelRun, ModelShapes, Run
-from .recipe import BARE, RAGGED, Feed, Recipe, RecipeStep, Source, SparseFeeds, rows_name
-from .store import Store, Stored, Variable, not_found
+from .key import BARE, RAGGED, Feed, Recipe, RecipeStep, Source, SparseFeeds, rows_name
 
 Buffer: TypeAlias = _native.Resident | memoryview | bytes | None
 

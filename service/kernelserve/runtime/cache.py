@@ -6,12 +6,12 @@ import threading
 from collections import OrderedDict
 
 from kernelserve import _native
-from kernelserve.ops.graph import Limits
+from kernelserve.lowering.builder import Limits
 
 from .binding import Binding
+from .key import Recipe
 from .plan import Plan
 from .planner import build_plan
-from .recipe import Recipe
 
 # While shapes keep changing, evicted plans leave holes in the heap and the pool gathers blocks of
 # sizes that are no longer asked for. Giving both back takes about as long as building a few plans.

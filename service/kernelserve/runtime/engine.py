@@ -12,25 +12,25 @@ from typing import Any
 
 from kernelserve import _native
 from kernelserve.errors import ServiceError, StartupError, unknown_name
-from kernelserve.ops.graph import ELEMENT_WORK, Limits
+from kernelserve.formats.folder import load_models
+from kernelserve.lowering.builder import ELEMENT_WORK, Limits
+from kernelserve.messages import Call, Caller, Extent, ModelRun, ModelShapes, Result, Run
 from kernelserve.settings import Settings
+from kernelserve.state.idempotency import Ledger
+from kernelserve.state.store import Store, Variable, is_constant
 from kernelserve_client._values import Tensor
 
 from .binding import Binding, is_slow_to_bind
 from .budget import Budget
 from .cache import PlanCache
 from .execution import Execution, Shared, read_variables
-from .ledger import Ledger
+from .key import Recipe
 from .machine import usable_cpus
-from .messages import Call, Caller, Extent, ModelRun, ModelShapes, Result, Run
-from .model_folder import load_models
 from .models import ServedModel
 from .persistence import Persistence, copy_of
 from .plan import Plan
 from .programs import BoundProgram
-from .recipe import Recipe
 from .scheduler import Scheduler, Task
-from .store import Store, Variable, is_constant
 
 # Anything larger takes long enough to plan, or to hash, that the event loop should not do it.
 _MANY_STEPS = 256

@@ -6,15 +6,15 @@ from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 from kernelserve._native import Cancellation
+from kernelserve.messages import Caller, Result
+from kernelserve.state.idempotency import Ledger
+from kernelserve.state.store import Store, not_found
 
 from . import batching
 from .binding import Binding
 from .cache import PlanCache
-from .ledger import Ledger
-from .messages import Caller, Result
 from .plan import Plan
 from .scheduler import Job
-from .store import Store, not_found
 
 
 class Shared(NamedTuple):

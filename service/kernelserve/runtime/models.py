@@ -7,15 +7,15 @@ from typing import Any
 
 from kernelserve import _native
 from kernelserve.errors import ServiceError
-from kernelserve.ops.graph import Limits
-from kernelserve.ops.node import Operand
+from kernelserve.lowering.builder import Limits
+from kernelserve.lowering.context import Operand
+from kernelserve.messages import Model, ModelRun, ModelShapes
 from kernelserve_client._values import TensorSpec
 
 from .binding import Binding
-from .messages import Model, ModelRun, ModelShapes
+from .key import Recipe
 from .planner import build_plan
 from .programs import BoundProgram, check_names
-from .recipe import Recipe
 
 # Tried for every named dimension of a model that declares no warm-up sizes.
 _TRIAL_SIZES = (2, 1, 8, 64, 60)

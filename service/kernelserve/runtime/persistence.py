@@ -13,13 +13,13 @@ from typing import Any
 import numpy as np
 
 from kernelserve.errors import ServiceError, StartupError
+from kernelserve.messages import Caller
+from kernelserve.state.checkpoints import CheckpointFolder, SavedVariable, Snapshot
+from kernelserve.state.idempotency import Ledger
+from kernelserve.state.store import Store, Stored
 from kernelserve_client._values import Tensor
 
-from .checkpoints import CheckpointFolder, SavedVariable, Snapshot
-from .ledger import Ledger
-from .messages import Caller
 from .scheduler import Scheduler, Task
-from .store import Store, Stored
 
 _log = logging.getLogger("kernelserve")
 

@@ -7,15 +7,15 @@ from dataclasses import dataclass
 
 from kernelserve import _native
 from kernelserve.errors import ServiceError
-from kernelserve.ops import sizes
-from kernelserve.ops.graph import Cost, Limits, SparseVar, Var
-from kernelserve.ops.node import Operand
+from kernelserve.ir import sizes
+from kernelserve.lowering.builder import Cost, Limits, SparseVar, Var
+from kernelserve.lowering.context import Operand
+from kernelserve.messages import Extent, KernelReport, Result
+from kernelserve.state.store import Variable
 from kernelserve_client._values import ITEM_SIZES, Sparse, Tensor
 
 from .binding import Binding, Buffer
-from .messages import Extent, KernelReport, Result
-from .recipe import Recipe, place_of
-from .store import Variable
+from .key import Recipe, place_of
 
 
 @dataclass(slots=True, frozen=True)

@@ -5,14 +5,15 @@ from __future__ import annotations
 from typing import Any
 
 from kernelserve.errors import ServiceError, unknown_name
-from kernelserve.ops import OPERATORS, sizes
-from kernelserve.ops.graph import Graph, Limits, SparseVar, Var
-from kernelserve.ops.node import Node, Operand
+from kernelserve.ir import sizes
+from kernelserve.lowering.builder import Graph, Limits, SparseVar, Var
+from kernelserve.lowering.context import Node, Operand
+from kernelserve.ops import OPERATORS
 from kernelserve_client._wire import brief
 
 from .binding import Binding
+from .key import BARE, Recipe, RecipeStep, Source, SparseFeeds, place_of, rows_name
 from .plan import Plan, parts_of
-from .recipe import BARE, Recipe, RecipeStep, Source, SparseFeeds, place_of, rows_name
 
 
 def build_plan(recipe: Recipe, binding: Binding, limits: Limits) -> Plan:

@@ -6,13 +6,13 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from kernelserve.errors import ServiceError, unknown_name
+from kernelserve.messages import Declared, Program
 from kernelserve.ops import OPERATORS
 from kernelserve_client._wire import brief
 
 from . import literals
 from .binding import Binding, find_operator
-from .messages import Declared, Program
-from .recipe import Recipe, RecipeStep, Source, SparseFeeds, Steps, place_of
+from .key import Recipe, RecipeStep, Source, SparseFeeds, Steps, place_of
 
 
 class BoundProgram:

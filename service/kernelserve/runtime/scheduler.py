@@ -18,8 +18,7 @@ from typing import Any, Generic, TypeVar
 from kernelserve import _native
 from kernelserve._native import Cancellation
 from kernelserve.errors import ServiceError
-
-from .messages import Caller
+from kernelserve.messages import Caller
 
 T = TypeVar("T")
 

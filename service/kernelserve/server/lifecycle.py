@@ -17,9 +17,9 @@ import uvloop
 
 from kernelserve import __version__
 from kernelserve.api.app import App
-from kernelserve.api.documents import Plan, read_warmup_file
 from kernelserve.api.service import Phase, Service
 from kernelserve.errors import ServiceError, StartupError
+from kernelserve.formats.requests import Plan, read_warmup_file
 from kernelserve.runtime.engine import Engine
 from kernelserve.settings import Settings
 

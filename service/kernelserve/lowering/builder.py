@@ -11,10 +11,9 @@ from typing import NamedTuple, TypeAlias
 
 from kernelserve import _native
 from kernelserve.errors import ServiceError
+from kernelserve.ir import sizes
+from kernelserve.ir.sizes import Size
 from kernelserve_client._values import ITEM_SIZES
-
-from . import sizes
-from .sizes import Size
 
 Shape: TypeAlias = tuple[int, ...]
 

@@ -24,9 +24,8 @@ import msgspec
 import xxhash
 
 from kernelserve.errors import ServiceError
+from kernelserve.messages import Caller, Result, Stamp
 from kernelserve_client._values import Sparse, Tensor
-
-from .messages import Caller, Result, Stamp
 
 _MOST_KEYS = 65536  # about 18 MiB of records
 _MOST_KEYS_SAVED = 4096  # in a checkpoint

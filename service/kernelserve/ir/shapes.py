@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from itertools import zip_longest
 
-from .graph import Shape
+from kernelserve.lowering.builder import Shape
 
 
 def broadcast(a: Shape, b: Shape) -> Shape | None:

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from kernelserve.errors import ServiceError, StartupError, unknown_name
+from kernelserve.messages import Call, Declared, ModelRun, ModelShapes, Program, Run, Step
 from kernelserve.ops import OPERATORS
-from kernelserve.runtime.messages import Call, Declared, ModelRun, ModelShapes, Program, Run, Step
 from kernelserve.settings import Settings
 from kernelserve_client import _wire
 from kernelserve_client._values import Tensor

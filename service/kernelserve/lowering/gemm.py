@@ -7,11 +7,11 @@ from functools import partial
 from typing import NamedTuple
 
 from kernelserve import _native
+from kernelserve.ir.shapes import broadcast, padded, strides_of
 
 from .blocks import Placement, copy, sum_axes, sum_to
+from .builder import ELEMENT_WORK, ROW_WORK, Graph, Shape, Var
 from .formula import Operand, apply, evaluate, of
-from .graph import ELEMENT_WORK, ROW_WORK, Graph, Shape, Var
-from .shapes import broadcast, padded, strides_of
 
 # The longest inner dimension that goes to oneDNN whole. Its kernels count in 32 bits, a longer
 # float32 sum drifts, and 255 * 128 * this only just fits the int32 of an integer product.

@@ -6,11 +6,11 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, TypeAlias
 
 from kernelserve.errors import ServiceError, unknown_name
+from kernelserve.ir.operator import Operator
 from kernelserve_client._values import FLOAT_DTYPES
 
 from .blocks import cast
-from .declaration import Operator
-from .graph import Graph, Shape, SparseVar, Var
+from .builder import Graph, Shape, SparseVar, Var
 
 Operand: TypeAlias = Var | SparseVar
 

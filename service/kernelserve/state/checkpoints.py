@@ -19,7 +19,7 @@ import msgspec
 import xxhash
 
 from kernelserve.errors import ServiceError, StartupError
-from kernelserve.runtime.tensor_files import TensorFileError, read_tensors, write_tensors
+from kernelserve.formats.tensor_files import TensorFileError, read_tensors, write_tensors
 from kernelserve_client._values import Tensor
 
 FORMAT_VERSION = 2

@@ -17,13 +17,13 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from kernelserve.errors import ServiceError
-from kernelserve.runtime.messages import Caller, Extent
+from kernelserve.messages import Caller, Extent
 from kernelserve_client import _wire
 
-from . import formats
+from . import encoding
 from .bodies import read_body
+from .encoding import MSGPACK, Body
 from .extensions import CALLER_GONE
-from .formats import MSGPACK, Body
 from .in_flight import Share
 from .service import Phase, Service
 
@@ -77,7 +77,7 @@ class Exchange:
         self._send = send
         self.extensions: dict[str, Any] = scope.get("extensions") or {}
         self.headers = headers = dict[bytes, bytes](scope["headers"])
-        self.sent_as, self.reply_as = formats.negotiate(
+        self.sent_as, self.reply_as = encoding.negotiate(
             headers.get(b"content-type", b""), headers.get(b"accept", b"")
         )
         given_id = headers.get(b"x-request-id", b"")
@@ -92,14 +92,14 @@ class Exchange:
                 "unsupported_media_type",
                 f"Content-Type must be application/msgpack or application/json, but is {given!r}",
             )
-        return await formats.decode(await self.body(), self.sent_as, self.service.settings, read)
+        return await encoding.decode(await self.body(), self.sent_as, self.service.settings, read)
 
     async def body(self) -> Body:
         body = await read_body(self)
         self.received = perf_counter_ns()
         if b"idempotency-key" in self.headers:
             digest = xxhash.xxh3_128_hexdigest
-            is_large = len(body) > formats.MANY_BYTES
+            is_large = len(body) > encoding.MANY_BYTES
             self._fingerprint = await asyncio.to_thread(digest, body) if is_large else digest(body)
         return body
 
@@ -125,10 +125,10 @@ class Exchange:
         `as_text` names the outputs that go as JSON, if the reply's format does not decide that.
         """
         if as_text is None and self.reply_as is MSGPACK:
-            formats.check_msgpack(extents)
+            encoding.check_msgpack(extents)
             as_text = ()
         limit = self.service.settings.max_request_bytes
-        self.share.reserve_reply(formats.reply_bytes(extents, as_text, limit))
+        self.share.reserve_reply(encoding.reply_bytes(extents, as_text, limit))
 
     def reply(self, document: object, *headers: Header, status: int = 200) -> Reply:
         """`document` in the format that the caller wants."""
@@ -159,7 +159,7 @@ class Exchange:
         message = error.message[:2000]
         if self.scope["path"].startswith("/v2"):
             body = _wire.dump_json({"error": message})
-            return Reply(formats.JSON, [body], *headers, status=error.status)
+            return Reply(encoding.JSON, [body], *headers, status=error.status)
         described = {"code": error.code, "message": message, **error.details}
         return self.reply({"error": described}, *headers, status=error.status)
 

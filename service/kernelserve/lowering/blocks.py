@@ -9,10 +9,10 @@ from itertools import groupby
 from typing import NamedTuple, overload
 
 from kernelserve import _native
+from kernelserve.ir.shapes import padded, strides_of
 
+from .builder import ELEMENT_WORK, ROW_WORK, Graph, Shape, Var
 from .formula import Operand, evaluate, of
-from .graph import ELEMENT_WORK, ROW_WORK, Graph, Shape, Var
-from .shapes import padded, strides_of
 
 
 class Placement(NamedTuple):

@@ -9,7 +9,7 @@ from typing import Any
 from kernelserve.errors import ServiceError, unknown_name
 from kernelserve_client._values import ITEM_SIZES
 
-from .declaration import Attr
+from .operator import Attr
 
 _LARGEST_FLOAT32 = 3.4028234e38
 _LONGEST_SHAPE = 64

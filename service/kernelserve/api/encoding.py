@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from kernelserve.errors import ServiceError
-from kernelserve.runtime.messages import Extent
+from kernelserve.messages import Extent
 from kernelserve.settings import Settings
 from kernelserve_client import _wire
 from kernelserve_client._values import ITEM_SIZES, Sparse, Tensor

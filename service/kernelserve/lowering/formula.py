@@ -9,7 +9,7 @@ from typing import TypeAlias
 
 from kernelserve import _native
 
-from .graph import ELEMENT_WORK, Graph, Var
+from .builder import ELEMENT_WORK, Graph, Var
 
 Operand: TypeAlias = "Formula | Var | float"
 

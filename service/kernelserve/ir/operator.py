@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 
 if TYPE_CHECKING:
-    from .node import Node
+    from kernelserve.lowering.context import Node
 
 # "scale" is one number or a list of them. "dims" is a list of integers and dimension names.
 AttrKind = Literal["flag", "int", "number", "scale", "choice", "dtype", "axes", "dims"]

@@ -24,9 +24,10 @@ from pydantic import (
 )
 
 from kernelserve.errors import StartupError, unknown_name
-from kernelserve.runtime.messages import Declared, Model, Program, Step
-from kernelserve.runtime.tensor_files import TensorFileError, read_tensors, refuse_lfs_pointer
+from kernelserve.messages import Declared, Model, Program, Step
 from kernelserve_client._values import ITEM_SIZES, Tensor
+
+from .tensor_files import TensorFileError, read_tensors, refuse_lfs_pointer
 
 FORMAT_VERSION = 1
 PROGRAM_FILE = "model.json"

@@ -11,18 +11,19 @@ from time import perf_counter_ns
 from typing import Any
 
 from kernelserve.errors import ServiceError
+from kernelserve.formats import requests
+from kernelserve.formats.requests import invalid, read_fields
+from kernelserve.messages import Call, Extent, ModelRun, Result
 from kernelserve.ops import OPERATORS
-from kernelserve.runtime.messages import Call, Extent, ModelRun, Result
 from kernelserve_client import _wire
 from kernelserve_client._values import Sparse, Tensor
 from kernelserve_client._wire import brief
 
-from . import documents, formats
+from . import encoding
 from .compute import close_timing, finish_json
-from .documents import invalid, read_fields
-from .exchange import Exchange, Reply
-from .formats import JSON, Body
-from .inference_models import DATATYPES, VERSION, find_model
+from .encoding import JSON, Body
+from .request import Exchange, Reply
+from .v2_models import DATATYPES, VERSION, find_model
 
 _HEADER_LENGTH = b"inference-header-content-length"
 # The request parameters of Triton and of MLServer. Every other one is an attribute.
@@ -57,7 +58,7 @@ async def infer(exchange: Exchange, name: str, version: str = VERSION) -> Reply:
         except ServiceError as error:
             raise error.within(name) from None
 
-    request, wishes = await formats.decode(header, JSON, exchange.service.settings, read)
+    request, wishes = await encoding.decode(header, JSON, exchange.service.settings, read)
     caller = exchange.caller()
     caller.admit_reply = partial(_admit_reply, exchange, wishes)
     if wishes.timeout_us:
@@ -127,7 +128,7 @@ def _read_request(
     outputs = list(wishes.binary) or None
     attrs = {key: value for key, value in parameters.items() if not _RESERVED.fullmatch(str(key))}
     if is_operator:
-        attrs = documents.read_attrs(name, dict(_with_lists(name, attrs)))
+        attrs = requests.read_attrs(name, dict(_with_lists(name, attrs)))
         lists = {each.name for each in OPERATORS[name].inputs if each.many}
         return Call(name, _gather(tensors, lists), attrs, outputs), wishes
     if attrs:
@@ -150,7 +151,7 @@ def _entries(fields: dict[str, Any], key: str, known: set[str]) -> Iterator[dict
 
 
 def _parameters(fields: dict[str, Any]) -> dict[str, Any]:
-    return documents.read_map(fields.get("parameters"), "parameters")
+    return requests.read_map(fields.get("parameters"), "parameters")
 
 
 def _read_input(entry: dict[str, Any], binary: _BinaryData) -> Tensor:
@@ -165,7 +166,7 @@ def _read_input(entry: dict[str, Any], binary: _BinaryData) -> Tensor:
         return _wire.read_tensor({"dtype": dtype, "shape": entry.get("shape"), "data": data})
 
     place = f"input {brief(entry['name'])}"
-    return documents.checked(place, read, _parameters(entry).get("binary_data_size"))
+    return requests.checked(place, read, _parameters(entry).get("binary_data_size"))
 
 
 def _gather(tensors: list[tuple[str, Tensor]], lists: set[str]) -> dict[str, Any]:
@@ -250,7 +251,7 @@ async def _reply(exchange: Exchange, result: Result, wishes: _Wishes, decoded: i
     document = {"model_name": exchange.target, "model_version": VERSION, "outputs": outputs}
     if wishes.id is not None:
         document["id"] = wishes.id
-    text = await formats.dump_json({**document, "parameters": None}, as_text)
+    text = await encoding.dump_json({**document, "parameters": None}, as_text)
     timing, timing_header = close_timing(exchange, result, decoded, executed)
     header = finish_json(text, timing)
     if not as_binary:

@@ -1,0 +1,1 @@
+"""Sizes, types, operators and graphs. Nothing here is native, or knows any one operator."""

@@ -1,0 +1,1 @@
+"""From a graph and its sizes to a plan of native kernels."""

@@ -1,0 +1,1 @@
+"""What outlives a request: resident tensors, idempotency records and checkpoints."""
