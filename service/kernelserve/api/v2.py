@@ -34,7 +34,7 @@ _LIST_ENTRY = re.compile(r"(\w+?)[_.](\d{1,9})", re.ASCII)
 
 
 @dataclass(slots=True)
-class _Wishes:
+class ReplyOptions:
     """What a request says about its reply."""
 
     id: str | None
@@ -52,21 +52,21 @@ async def infer(exchange: Exchange, name: str, version: str = VERSION) -> Reply:
     # Clients label this body JSON, octet-stream or nothing at all, so the label is ignored.
     header, binary = _split(await exchange.body(), exchange.headers.get(_HEADER_LENGTH))
 
-    def read(document: Any) -> tuple[Call | ModelRun, _Wishes]:
+    def read(document: Any) -> tuple[Call | ModelRun, ReplyOptions]:
         try:
             return _read_request(name, is_operator, document, binary)
         except ServiceError as error:
             raise error.within(name) from None
 
-    request, wishes = await encoding.decode(header, JSON, exchange.service.settings, read)
+    request, options = await encoding.decode(header, JSON, exchange.service.settings, read)
     caller = exchange.caller()
-    caller.admit_reply = partial(_admit_reply, exchange, wishes)
-    if wishes.timeout_us:
-        deadline = exchange.started / 1e9 + wishes.timeout_us / 1e6
+    caller.admit_reply = partial(_admit_reply, exchange, options)
+    if options.timeout_us:
+        deadline = exchange.started / 1e9 + options.timeout_us / 1e6
         caller.deadline = min(deadline, caller.deadline or math.inf)
     decoded = perf_counter_ns()
     result = await exchange.service.engine.execute(request, caller)
-    return await _reply(exchange, result, wishes, decoded)
+    return await _reply(exchange, result, options, decoded)
 
 
 def _split(body: Body, header_length: bytes | None) -> tuple[Body, _BinaryData]:
@@ -113,7 +113,7 @@ class _BinaryData:
 
 def _read_request(
     name: str, is_operator: bool, document: Any, binary: _BinaryData
-) -> tuple[Call | ModelRun, _Wishes]:
+) -> tuple[Call | ModelRun, ReplyOptions]:
     keys = {"id", "inputs", "outputs", "parameters", "model_name", "model_version"}
     fields = read_fields(document, keys, "the body")
     parameters = _parameters(fields)
@@ -124,17 +124,17 @@ def _read_request(
     if binary.left:
         raise invalid(f"{binary.left} bytes of binary data belong to no input")
 
-    wishes = _read_wishes(fields, parameters)
-    outputs = list(wishes.binary) or None
+    options = _read_options(fields, parameters)
+    outputs = list(options.binary) or None
     attrs = {key: value for key, value in parameters.items() if not _RESERVED.fullmatch(str(key))}
     if is_operator:
         attrs = requests.read_attrs(name, dict(_with_lists(name, attrs)))
         lists = {each.name for each in OPERATORS[name].inputs if each.many}
-        return Call(name, _gather(tensors, lists), attrs, outputs), wishes
+        return Call(name, _gather(tensors, lists), attrs, outputs), options
     if attrs:
         message = f"a model takes no attributes, but parameters has {brief(list(attrs))}"
         raise ServiceError("unknown_attribute", message)
-    return ModelRun(name, _gather(tensors, set()), outputs), wishes
+    return ModelRun(name, _gather(tensors, set()), outputs), options
 
 
 def _entries(fields: dict[str, Any], key: str, known: set[str]) -> Iterator[dict[str, Any]]:
@@ -208,7 +208,7 @@ def _with_lists(op: str, attrs: dict[str, Any]) -> Iterator[tuple[str, Any]]:
         yield name, value
 
 
-def _read_wishes(fields: dict[str, Any], parameters: dict[str, Any]) -> _Wishes:
+def _read_options(fields: dict[str, Any], parameters: dict[str, Any]) -> ReplyOptions:
     request_id, timeout = fields.get("id"), parameters.get("timeout", 0)
     if request_id is not None and type(request_id) is not str:
         raise invalid(f"id must be a string, but is {brief(request_id)}")
@@ -219,18 +219,18 @@ def _read_wishes(fields: dict[str, Any], parameters: dict[str, Any]) -> _Wishes:
         entry["name"]: bool(_parameters(entry).get("binary_data", by_default))
         for entry in _entries(fields, "outputs", {"name", "parameters"})
     }
-    return _Wishes(request_id, binary, by_default, timeout)
+    return ReplyOptions(request_id, binary, by_default, timeout)
 
 
-def _admit_reply(exchange: Exchange, wishes: _Wishes, extents: Sequence[Extent]) -> None:
-    as_text = [each for each in extents if not wishes.is_binary(each.name)]
+def _admit_reply(exchange: Exchange, options: ReplyOptions, extents: Sequence[Extent]) -> None:
+    as_text = [each for each in extents if not options.is_binary(each.name)]
     for name, dtype, _ in as_text:
         if dtype == "bfloat16":
             raise invalid(f"output {brief(name)} is BF16, which must be asked for as binary data")
     exchange.admit_reply(extents, {each.name for each in as_text})
 
 
-async def _reply(exchange: Exchange, result: Result, wishes: _Wishes, decoded: int) -> Reply:
+async def _reply(exchange: Exchange, result: Result, options: ReplyOptions, decoded: int) -> Reply:
     executed = perf_counter_ns()
     outputs, as_text, as_binary = [], [], []
     for asked, value in result.outputs.items():
@@ -240,7 +240,7 @@ async def _reply(exchange: Exchange, result: Result, wishes: _Wishes, decoded: i
                 "datatype": DATATYPES[tensor.dtype],
                 "shape": tensor.shape,
             }
-            if wishes.is_binary(asked):
+            if options.is_binary(asked):
                 entry["parameters"] = {"binary_data_size": len(tensor.data)}
                 as_binary.append(tensor.data)
             else:
@@ -249,8 +249,8 @@ async def _reply(exchange: Exchange, result: Result, wishes: _Wishes, decoded: i
             outputs.append(entry)
 
     document = {"model_name": exchange.target, "model_version": VERSION, "outputs": outputs}
-    if wishes.id is not None:
-        document["id"] = wishes.id
+    if options.id is not None:
+        document["id"] = options.id
     text = await encoding.dump_json({**document, "parameters": None}, as_text)
     timing, timing_header = close_timing(exchange, result, decoded, executed)
     header = finish_json(text, timing)

@@ -15,7 +15,7 @@ from kernelserve_client._values import Tensor
 from kernelserve_client._wire import brief
 
 T = TypeVar("T")
-Plan = Call | Run | ModelShapes
+Warmup = Call | Run | ModelShapes
 
 _CALL_KEYS = frozenset({"inputs", "attrs", "outputs"})
 _STEP_KEYS = _CALL_KEYS | {"op"}
@@ -83,7 +83,7 @@ def read_stored(document: Any) -> Tensor:
     return checked("the body", _wire.read_tensor, document)
 
 
-def read_plans(settings: Settings, document: Any) -> list[Plan]:
+def read_plans(settings: Settings, document: Any) -> list[Warmup]:
     if type(document) is dict and "plans" in document:
         document = read_fields(document, {"plans"}, "a warm-up")["plans"]
     plans = []
@@ -95,7 +95,7 @@ def read_plans(settings: Settings, document: Any) -> list[Plan]:
     return plans
 
 
-def read_warmup_file(settings: Settings, path: Path) -> list[Plan]:
+def read_warmup_file(settings: Settings, path: Path) -> list[Warmup]:
     try:
         return read_plans(settings, _wire.load_json(path.read_bytes()))
     except (OSError, _wire.WireError, ServiceError, RecursionError) as error:
@@ -206,7 +206,7 @@ def _read_declared(name: str, node: Any) -> Declared:
     return Declared(checked(place, _wire.parse_dtype, fields.get("dtype"))[0], tuple(shape))
 
 
-def _read_plan(settings: Settings, entry: Any) -> Plan:
+def _read_plan(settings: Settings, entry: Any) -> Warmup:
     if type(entry) is dict and entry.get("steps") is not None:
         return read_run(settings, entry, specs=True)
     if type(entry) is dict and type(entry.get("op")) is str:

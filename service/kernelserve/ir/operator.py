@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 
 if TYPE_CHECKING:
-    from kernelserve.lowering.context import Node
+    from kernelserve.lowering.context import LoweringContext
 
 # "scale" is one number or a list of them. "dims" is a list of integers and dimension names.
 AttrKind = Literal["flag", "int", "number", "scale", "choice", "dtype", "axes", "dims"]
@@ -60,7 +60,7 @@ class Operator:
     inputs: tuple[Input, ...]
     attrs: tuple[Attr, ...]
     outputs: tuple[Output, ...]
-    lower: Callable[[Node], None]  # checks a use of the operator and emits its kernels
+    lower: Callable[[LoweringContext], None]  # checks a use of the operator and emits its kernels
     example: Mapping[str, Any]  # a request body that runs
     batching: Literal["rows", "sequences"] | None = None  # how calls merge along x's first axis
     input_named: Mapping[str, Input] = field(init=False)
@@ -77,7 +77,7 @@ class Operator:
 
 
 def gradient_of(
-    forward: Operator, lower: Callable[[Node], None], out_shape: tuple[int, ...]
+    forward: Operator, lower: Callable[[LoweringContext], None], out_shape: tuple[int, ...]
 ) -> Operator:
     """Declares `<forward>_grad`. `out_shape` is that of the result of the forward example."""
     grad_out = Input("grad_out", "Gradient of the loss with respect to `out`", data=False)

@@ -11,8 +11,8 @@ from typing import NamedTuple, overload
 from kernelserve import _native
 from kernelserve.ir.shapes import padded, strides_of
 
-from .builder import ELEMENT_WORK, ROW_WORK, Graph, Shape, Var
-from .formula import Operand, evaluate, of
+from .builder import ELEMENT_WORK, ROW_WORK, PlanBuilder, Shape, Slot
+from .formula import Expression, evaluate, of
 
 
 class Placement(NamedTuple):
@@ -26,27 +26,29 @@ class Placement(NamedTuple):
 
 
 @overload
-def cast(graph: Graph, x: Var, dtype: str) -> Var: ...
+def cast(builder: PlanBuilder, x: Slot, dtype: str) -> Slot: ...
 @overload
-def cast(graph: Graph, x: Var | None, dtype: str) -> Var | None: ...
-def cast(graph: Graph, x: Var | None, dtype: str) -> Var | None:
+def cast(builder: PlanBuilder, x: Slot | None, dtype: str) -> Slot | None: ...
+def cast(builder: PlanBuilder, x: Slot | None, dtype: str) -> Slot | None:
     """As ndarray.astype, and free if there is nothing to change."""
     if x is None or x.dtype == dtype:
         return x
-    out = graph.new(dtype, x.shape, rows=x.rows)
+    out = builder.new(dtype, x.shape, rows=x.rows)
     if out.size or out.ragged:
-        graph.emit(partial(_native.cast, x.dtype, dtype), [x], [out])
+        builder.emit(partial(_native.cast, x.dtype, dtype), [x], [out])
     return out
 
 
-def copy(graph: Graph, parts: Sequence[tuple[Var, Placement]], dtype: str, shape: Shape) -> Var:
+def copy(
+    builder: PlanBuilder, parts: Sequence[tuple[Slot, Placement]], dtype: str, shape: Shape
+) -> Slot:
     """A tensor put together from `parts`, and zero wherever they leave it uncovered."""
-    parts = [(cast(graph, x, dtype), place) for x, place in parts if 0 not in place.shape]
-    out = graph.new(dtype, shape)
+    parts = [(cast(builder, x, dtype), place) for x, place in parts if 0 not in place.shape]
+    out = builder.new(dtype, shape)
     if out.size:
         build = partial(_native.copy, tuple(place for _, place in parts), dtype, out.size)
         work = sum(_copying_work(place) for _, place in parts)
-        graph.emit(build, [x for x, _ in parts], [out], work=work)
+        builder.emit(build, [x for x, _ in parts], [out], work=work)
     return out
 
 
@@ -58,21 +60,21 @@ def _copying_work(place: Placement) -> int:
     return count // matrix * ROW_WORK + (0 if in_rows else count * 4 * ELEMENT_WORK)
 
 
-def transpose(graph: Graph, x: Var, axes: Sequence[int]) -> Var:
+def transpose(builder: PlanBuilder, x: Slot, axes: Sequence[int]) -> Slot:
     shape = tuple(x.shape[axis] for axis in axes)
     moved = [axis for axis in axes if x.shape[axis] != 1]
     if moved == sorted(moved):
         return x.view(shape)
     strides = strides_of(x.shape)
     place = Placement(shape, 0, tuple(strides[axis] for axis in axes), 0, strides_of(shape))
-    return copy(graph, [(x, place)], x.dtype, shape)
+    return copy(builder, [(x, place)], x.dtype, shape)
 
 
-def sum_axes(graph: Graph, x: Var, axes: Collection[int]) -> Var:
+def sum_axes(builder: PlanBuilder, x: Slot, axes: Collection[int]) -> Slot:
     """Sums in float32, and leaves the summed dimensions as 1."""
     shape = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
     if x.size == 0:
-        return evaluate(graph, 0, shape, "float32")
+        return evaluate(builder, 0, shape, "float32")
     dimensions = [(axis in axes, size) for axis, size in enumerate(x.shape) if size != 1]
     runs = [
         (summed, math.prod(size for _, size in run))
@@ -85,20 +87,22 @@ def sum_axes(graph: Graph, x: Var, axes: Collection[int]) -> Var:
         if not summed:
             outer *= size
             continue
-        out = graph.new("float32", (outer * inner,))
+        out = builder.new("float32", (outer * inner,))
         build = partial(_native.sum, outer, size, inner, x.dtype)
         work = x.size * ELEMENT_WORK + outer * 2 * ROW_WORK
-        graph.emit(build, [x], [out], work=work, scratch_bytes=x.size // 64 * 4)  # partial sums
+        builder.emit(build, [x], [out], work=work, scratch_bytes=x.size // 64 * 4)  # partial sums
         x = out
     return x.view(shape)
 
 
-def sum_to(graph: Graph, value: Operand, shape: Shape, target: Shape, dtype: str) -> Var:
+def sum_to(
+    builder: PlanBuilder, value: Expression, shape: Shape, target: Shape, dtype: str
+) -> Slot:
     """Undoes a broadcast from `target` to `shape` by summing, as a gradient must."""
     axes = [axis for axis, size in enumerate(padded(target, len(shape))) if size != shape[axis]]
     if not axes:
-        return evaluate(graph, value, shape, dtype).view(target)
+        return evaluate(builder, value, shape, dtype).view(target)
     plain = of(value).plain
-    full = plain if plain and plain.shape == shape else evaluate(graph, value, shape, "float32")
-    total = sum_axes(graph, full, axes)
-    return evaluate(graph, total, total.shape, dtype).view(target)
+    full = plain if plain and plain.shape == shape else evaluate(builder, value, shape, "float32")
+    total = sum_axes(builder, full, axes)
+    return evaluate(builder, total, total.shape, dtype).view(target)

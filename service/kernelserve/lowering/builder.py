@@ -26,7 +26,7 @@ _STEP_BYTES = 1024
 
 
 @dataclass(slots=True, frozen=True)
-class Var:
+class Slot:
     """A tensor that will be in `slot` when the plan runs."""
 
     dtype: str
@@ -61,18 +61,18 @@ class Var:
     def nbytes(self) -> int:
         return self.size * ITEM_SIZES[self.dtype]
 
-    def view(self, shape: Sequence[int]) -> Var:
+    def view(self, shape: Sequence[int]) -> Slot:
         """The same elements under another shape, which costs nothing."""
-        return Var(self.dtype, tuple(shape), self.slot)
+        return Slot(self.dtype, tuple(shape), self.slot)
 
     def __str__(self) -> str:
         return str(list(self.shape))
 
 
 @dataclass(slots=True, frozen=True)
-class SparseVar:
-    rows: Var
-    values: Var
+class SparseSlots:
+    rows: Slot
+    values: Slot
     height: int
 
     @property
@@ -122,16 +122,16 @@ class _Step(NamedTuple):
 
 
 @dataclass(slots=True)
-class Graph:
+class PlanBuilder:
     limits: Limits
     rows: Mapping[str, int] = field(default_factory=dict)  # in the call that is being planned
     group: int = 0  # the program step that is being lowered
     # For each feed that is written in place, the step that does it and the input's name there.
     updated: dict[int, tuple[int, str]] = field(default_factory=dict)
     # The feeds that an update reads. A variable among them is copied, lest a commit change it.
-    copied: list[Var] = field(default_factory=list)
-    constants: dict[bytes, Var] = field(default_factory=dict)
-    _vars: list[Var] = field(default_factory=list)
+    copied: list[Slot] = field(default_factory=list)
+    constants: dict[bytes, Slot] = field(default_factory=dict)
+    _vars: list[Slot] = field(default_factory=list)
     _feed_count: int = 0
     _work: list[Size] = field(default_factory=list)
     _work_so_far: int = 0
@@ -141,18 +141,18 @@ class Graph:
 
     def feed(
         self, dtype: str, shape: Shape, *, rows: Size | None = None, bare: bool = False
-    ) -> Var:
+    ) -> Slot:
         """An input of the plan. All of them come before anything else."""
         self._feed_count += 1
-        return self._add(Var(dtype, shape, len(self._vars), rows, bare))
+        return self._add(Slot(dtype, shape, len(self._vars), rows, bare))
 
-    def is_feed(self, var: Var) -> bool:
+    def is_feed(self, var: Slot) -> bool:
         return var.slot < self._feed_count
 
-    def new(self, dtype: str, shape: Sequence[int], *, rows: Size | None = None) -> Var:
+    def new(self, dtype: str, shape: Sequence[int], *, rows: Size | None = None) -> Slot:
         """A tensor for a kernel to write. An empty one needs no kernel."""
         shape = self.checked(shape)
-        var = self._add(Var(dtype, shape, len(self._vars), rows))
+        var = self._add(Slot(dtype, shape, len(self._vars), rows))
         if var.nbytes > self.limits.memory:
             raise ServiceError(
                 "too_large",
@@ -169,17 +169,17 @@ class Graph:
             raise ServiceError("too_large", f"the shape {list(shape)} is too large to address")
         return tuple(shape)
 
-    def number(self, value: float) -> Var:
+    def number(self, value: float) -> Slot:
         data = struct.pack("<f", value)
         if data not in self.constants:
-            self.constants[data] = self._add(Var("float32", (), len(self._vars)))
+            self.constants[data] = self._add(Slot("float32", (), len(self._vars)))
         return self.constants[data]
 
     def emit(
         self,
         build: partial[_native.Kernel],
-        inputs: Sequence[Var | None],
-        outputs: Sequence[Var | None],
+        inputs: Sequence[Slot | None],
+        outputs: Sequence[Slot | None],
         *,
         work: Size = 0,
         scratch_bytes: int = 0,
@@ -199,15 +199,15 @@ class Graph:
             _Step(kernel, _slots(inputs), _slots(outputs), self.group, scratch_bytes)
         )
 
-    def owned(self, var: Var) -> Var:
+    def owned(self, var: Slot) -> Slot:
         """`var` in memory of its own, as a result must be: an input's may change or be reused."""
         if not self.is_feed(var):
             return var
-        copy = self._add(Var(var.dtype, var.shape, len(self._vars), var.rows))
+        copy = self._add(Slot(var.dtype, var.shape, len(self._vars), var.rows))
         self.emit(partial(_native.cast, var.dtype, var.dtype), [var], [copy])
         return copy
 
-    def finish(self, outputs: Sequence[Var], groups: int) -> _native.Plan:
+    def finish(self, outputs: Sequence[Slot], groups: int) -> _native.Plan:
         """The plan, whose inputs are the feeds and then the constants."""
         inputs = [*self._vars[: self._feed_count], *self.constants.values()]
         given = [var.slot for var in inputs]
@@ -223,7 +223,7 @@ class Graph:
             groups,
         )
 
-    def cost(self, outputs: Sequence[Var]) -> Cost:
+    def cost(self, outputs: Sequence[Slot]) -> Cost:
         """Ragged tensors are taken to be all alive at once: their peak moves with the call."""
         made = self._vars[self._feed_count :]
         ragged = (var.elements * ITEM_SIZES[var.dtype] for var in made if var.ragged)
@@ -237,11 +237,11 @@ class Graph:
         kernels = sum(kernel.held_bytes for kernel in self._kernels.values())
         return kernels + _STEP_BYTES * (len(self._steps) + len(self._vars))
 
-    def _add(self, var: Var) -> Var:
+    def _add(self, var: Slot) -> Slot:
         self._vars.append(var)
         return var
 
-    def _peak_memory(self, given: set[int], outputs: Sequence[Var]) -> int:
+    def _peak_memory(self, given: set[int], outputs: Sequence[Slot]) -> int:
         """Walks back through the steps; a slot is alive from its step until its last use."""
         kept = {var.slot for var in outputs}
         for step in self._steps:
@@ -266,5 +266,5 @@ def _writing_work(dtype: str) -> int:
     return ELEMENT_WORK * (8 if ITEM_SIZES[dtype] == 8 else 1)
 
 
-def _slots(variables: Sequence[Var | None]) -> list[int]:
+def _slots(variables: Sequence[Slot | None]) -> list[int]:
     return [var.slot if var else _ABSENT for var in variables]

@@ -10,56 +10,56 @@ from kernelserve.ir.operator import Operator
 from kernelserve_client._values import FLOAT_DTYPES
 
 from .blocks import cast
-from .builder import Graph, Shape, SparseVar, Var
+from .builder import PlanBuilder, Shape, Slot, SparseSlots
 
-Operand: TypeAlias = Var | SparseVar
+Slots: TypeAlias = Slot | SparseSlots
 
 _HALVES = ("bfloat16", "float16")
 
 
-class Node:
+class LoweringContext:
     """Run-time attributes are among `attrs` as the tensors that will hold their values."""
 
     def __init__(
         self,
         operator: Operator,
-        graph: Graph,
-        inputs: Mapping[str, list[Operand]],
+        builder: PlanBuilder,
+        inputs: Mapping[str, list[Slots]],
         attrs: Mapping[str, Any],
         wanted: Collection[str] | None,
         dims: Mapping[str, int],
     ) -> None:
         self.operator = operator
-        self.graph = graph
-        self.results: dict[str, Operand] = {}
+        self.builder = builder
+        self.results: dict[str, Slots] = {}
         self._inputs = dict(inputs)
         self._attrs = attrs
         self._dims = dims
         self._check_given()
         self._wanted = self._resolve_outputs(wanted)
 
-    def __getitem__(self, name: str) -> Var:
+    def __getitem__(self, name: str) -> Slot:
         """A dense input that must be there."""
         operand = self._inputs[name][0]
-        assert isinstance(operand, Var)
+        assert isinstance(operand, Slot)
         return operand
 
-    def get(self, name: str) -> Var | None:
+    def get(self, name: str) -> Slot | None:
         return self[name] if name in self._inputs else None
 
-    def operands(self, name: str) -> list[Operand]:
+    def operands(self, name: str) -> list[Slots]:
         """An input that may be sparse, or a list."""
         return self._inputs[name]
 
-    def indices(self, name: str) -> Var:
+    def indices(self, name: str) -> Slot:
         var = self[name]
         if var.dtype in FLOAT_DTYPES or var.dtype == "bool":
             raise ServiceError(
                 "dtype_mismatch", f"{name} must be integers, but is {var.dtype} {var}"
             )
-        return cast(self.graph, var, "int64")
+        return cast(self.builder, var, "int64")
 
-    def shaped(self, name: str, shape: Shape, why: str) -> Var:
+    def shaped(self, name: str, shape: Shape, why: str) -> Slot:
         """An input that must have exactly this shape, for the reason given."""
         var = self[name]
         if var.shape != shape:
@@ -68,7 +68,7 @@ class Node:
             )
         return var
 
-    def grad_out(self, shape: Shape) -> Var:
+    def grad_out(self, shape: Shape) -> Slot:
         given = " and ".join(
             f"{name} {operands[0]}" for name, operands in self._inputs.items() if name != "grad_out"
         )
@@ -77,15 +77,15 @@ class Node:
     def attr(self, name: str) -> Any:
         return self._attrs.get(name, self.operator.attr_named[name].default)
 
-    def runtime(self, name: str, count: int = 1) -> Var | None:
+    def runtime(self, name: str, count: int = 1) -> Slot | None:
         """A run-time attribute as float32: one number, or else `count`. None if it is not given."""
-        var: Var | None = self._attrs.get(name)
+        var: Slot | None = self._attrs.get(name)
         if var is None:
             return None
         if var.size != 1 and var.shape != (count,):
             expected = "one number" + (f", or {count}, one per column" if count != 1 else "")
             raise ServiceError("invalid_attribute", f"{name} must be {expected}, but is {var}")
-        return cast(self.graph, var.view(() if var.size == 1 else var.shape), "float32")
+        return cast(self.builder, var.view(() if var.size == 1 else var.shape), "float32")
 
     def sizes(self, name: str) -> list[int]:
         """A "dims" attribute, with its names looked up in the program's signature."""
@@ -94,7 +94,7 @@ class Node:
                 raise unknown_name("invalid_attribute", "dimension", entry, self._dims).within(name)
         return [self._dims[entry] if isinstance(entry, str) else entry for entry in self.attr(name)]
 
-    def axes(self, name: str, x: Var) -> list[int]:
+    def axes(self, name: str, x: Slot) -> list[int]:
         """An attribute that names distinct axes of `x`, counted from the front."""
         given = self.attr(name)
         axes = list(given) if isinstance(given, tuple) else [given]
@@ -125,7 +125,7 @@ class Node:
     def wants(self, output: str) -> bool:
         return output in self._wanted
 
-    def gradient(self, name: str, compute: Callable[[str], Var]) -> None:
+    def gradient(self, name: str, compute: Callable[[str], Slot]) -> None:
         """Sets grad_<name>, if it is wanted, to `compute(its dtype)` in the input's shape."""
         if self.wants(f"grad_{name}"):
             var = self[name]
@@ -133,7 +133,7 @@ class Node:
             dtype = self.dtype(self._nominal_dtype(var) if is_data else var.dtype)
             self.results[f"grad_{name}"] = compute(dtype).view(var.shape)
 
-    def _data_operands(self) -> Iterator[Operand]:
+    def _data_operands(self) -> Iterator[Slots]:
         for name, operands in self._inputs.items():
             if self.operator.input_named[name].data:
                 yield from operands
@@ -145,7 +145,7 @@ class Node:
                     "missing_input", f"the input {spec.name} is required: {spec.doc}"
                 )
             for operand in self._inputs.get(spec.name, ()):
-                if isinstance(operand, SparseVar) and not spec.sparse:
+                if isinstance(operand, SparseSlots) and not spec.sparse:
                     message = f"{spec.name} must be a dense tensor, but is {operand}"
                     raise ServiceError("invalid_tensor", message)
         for attr in self.operator.attrs:
@@ -153,7 +153,7 @@ class Node:
                 message = f"the attribute {attr.name} is required: {attr.doc}"
                 raise ServiceError("invalid_attribute", message)
 
-    def _nominal_dtype(self, operand: Operand) -> str:
+    def _nominal_dtype(self, operand: Slots) -> str:
         """A bare number counts as the halves beside it, though its value stays float32."""
         if not _is_bare(operand):
             return operand.dtype
@@ -188,5 +188,5 @@ class Node:
         return unknown_name("unknown_output", "output", name, possible)
 
 
-def _is_bare(operand: Operand) -> bool:
-    return isinstance(operand, Var) and operand.bare
+def _is_bare(operand: Slots) -> bool:
+    return isinstance(operand, Slot) and operand.bare

@@ -10,8 +10,8 @@ from kernelserve import _native
 from kernelserve.ir.shapes import broadcast, padded, strides_of
 
 from .blocks import Placement, copy, sum_axes, sum_to
-from .builder import ELEMENT_WORK, ROW_WORK, Graph, Shape, Var
-from .formula import Operand, apply, evaluate, of
+from .builder import ELEMENT_WORK, ROW_WORK, PlanBuilder, Shape, Slot
+from .formula import Expression, apply, evaluate, of
 
 # The longest inner dimension that goes to oneDNN whole. Its kernels count in 32 bits, a longer
 # float32 sum drifts, and 255 * 128 * this only just fits the int32 of an integer product.
@@ -22,7 +22,7 @@ _PART = 8192
 class Matrices(NamedTuple):
     """A tensor of rank 2 or more, seen as a batch of matrices that may be stored transposed."""
 
-    var: Var
+    var: Slot
     transposed: bool = False
 
     @property
@@ -49,11 +49,11 @@ class Matrices(NamedTuple):
 class Epilogue(NamedTuple):
     """activation(product + bias) + residual"""
 
-    bias: Var | None = None  # float32, one for each column
+    bias: Slot | None = None  # float32, one for each column
     activation: str | None = None
-    residual: Var | None = None  # as large as the result
+    residual: Slot | None = None  # as large as the result
     # For an int8 y: x_scale, x_zero_point, y_scale and y_zero_point.
-    quantization: tuple[Var | None, ...] = ()
+    quantization: tuple[Slot | None, ...] = ()
 
 
 def product_shape(x: Matrices, y: Matrices) -> Shape | None:
@@ -62,18 +62,20 @@ def product_shape(x: Matrices, y: Matrices) -> Shape | None:
 
 
 def multiply(
-    graph: Graph, x: Matrices, y: Matrices, dtype: str, epilogue: Epilogue | None = None
-) -> Var:
+    builder: PlanBuilder, x: Matrices, y: Matrices, dtype: str, epilogue: Epilogue | None = None
+) -> Slot:
     shape = product_shape(x, y)
     assert shape is not None
     epilogue = epilogue or Epilogue()
     bias, activation, residual, quantization = epilogue
     if x.columns == 0 or 0 in shape:  # oneDNN would leave the result unwritten
-        return _finished(graph, 0, shape, dtype, epilogue)
+        return _finished(builder, 0, shape, dtype, epilogue)
     if x.columns > DEEPEST:
-        return _finished(graph, _multiply_in_parts(graph, x, y, len(shape)), shape, dtype, epilogue)
+        return _finished(
+            builder, _multiply_in_parts(builder, x, y, len(shape)), shape, dtype, epilogue
+        )
 
-    out = graph.new(dtype, shape)
+    out = builder.new(dtype, shape)
     if math.prod(y.batch) == 1 and not x.transposed:
         x, y = x.stacked(), y.stacked()
     rank = max(len(x.batch), len(y.batch))
@@ -84,7 +86,7 @@ def multiply(
         rows=x.rows,
         depth=x.columns,
         columns=y.columns,
-        y_may_be_resident=graph.is_feed(y.var),
+        y_may_be_resident=builder.is_feed(y.var),
         activation=activation or "identity",
         residual=residual.dtype if residual else "float32",
         out=dtype,
@@ -93,25 +95,29 @@ def multiply(
     calls = out.size // (x.rows * y.columns) * 20_000
     work = 2 * out.size * x.columns + (x.var.size + y.var.size) * ELEMENT_WORK + calls
     work += out.size // y.columns * ROW_WORK // 2
-    graph.emit(build, [x.var, y.var, bias, residual, *quantization], [out], work=work)
+    builder.emit(build, [x.var, y.var, bias, residual, *quantization], [out], work=work)
     return out
 
 
-def _finished(graph: Graph, product: Operand, shape: Shape, dtype: str, epilogue: Epilogue) -> Var:
+def _finished(
+    builder: PlanBuilder, product: Expression, shape: Shape, dtype: str, epilogue: Epilogue
+) -> Slot:
     bias, activation, residual, _ = epilogue
     value = apply(activation, of(product) + bias if bias else product)
-    return evaluate(graph, value + residual.view(shape) if residual else value, shape, dtype)
+    return evaluate(builder, value + residual.view(shape) if residual else value, shape, dtype)
 
 
-def _multiply_in_parts(graph: Graph, x: Matrices, y: Matrices, rank: int) -> Var:
+def _multiply_in_parts(builder: PlanBuilder, x: Matrices, y: Matrices, rank: int) -> Slot:
     """Cuts the inner dimension into a batch of products, and sums them."""
-    left = _cut(graph, x.var.view(padded(x.var.shape, rank)), rank - (2 if x.transposed else 1))
-    right = _cut(graph, y.var.view(padded(y.var.shape, rank)), rank - (1 if y.transposed else 2))
-    parts = multiply(graph, Matrices(left, x.transposed), Matrices(right, y.transposed), "float32")
-    return sum_axes(graph, parts, [0]).view(parts.shape[1:])
+    left = _cut(builder, x.var.view(padded(x.var.shape, rank)), rank - (2 if x.transposed else 1))
+    right = _cut(builder, y.var.view(padded(y.var.shape, rank)), rank - (1 if y.transposed else 2))
+    parts = multiply(
+        builder, Matrices(left, x.transposed), Matrices(right, y.transposed), "float32"
+    )
+    return sum_axes(builder, parts, [0]).view(parts.shape[1:])
 
 
-def _cut(graph: Graph, var: Var, axis: int) -> Var:
+def _cut(builder: PlanBuilder, var: Slot, axis: int) -> Slot:
     """Stacks equal pieces of `axis` along a new first dimension. The last is padded with zeros."""
     whole, rest = divmod(var.shape[axis], _PART)
     piece = (*var.shape[:axis], _PART, *var.shape[axis + 1 :])
@@ -122,29 +128,31 @@ def _cut(graph: Graph, var: Var, axis: int) -> Var:
         Placement((whole, *piece), 0, (step, *strides), 0, to_strides),
         Placement(last, whole * step, strides, whole * to_strides[0], to_strides[1:]),
     ]
-    return copy(graph, [(var, place) for place in places], var.dtype, shape)
+    return copy(builder, [(var, place) for place in places], var.dtype, shape)
 
 
-def x_gradient(graph: Graph, x: Matrices, y: Matrices, grad: Var, dtype: str) -> Var:
+def x_gradient(builder: PlanBuilder, x: Matrices, y: Matrices, grad: Slot, dtype: str) -> Slot:
     """Of x·y with respect to x as it is stored."""
     if x.transposed:
-        return _summed_product(graph, y, Matrices(grad, True), x.var.shape, dtype)
-    return _summed_product(graph, Matrices(grad), y.flipped(), x.var.shape, dtype)
+        return _summed_product(builder, y, Matrices(grad, True), x.var.shape, dtype)
+    return _summed_product(builder, Matrices(grad), y.flipped(), x.var.shape, dtype)
 
 
-def y_gradient(graph: Graph, x: Matrices, y: Matrices, grad: Var, dtype: str) -> Var:
+def y_gradient(builder: PlanBuilder, x: Matrices, y: Matrices, grad: Slot, dtype: str) -> Slot:
     """Of x·y with respect to y as it is stored."""
     grads = Matrices(grad)
     if math.prod(y.batch) == 1 and not x.transposed:  # the product itself then sums over the batch
         x, y, grads = x.stacked(), y.stacked(), grads.stacked()
     if y.transposed:
-        return _summed_product(graph, grads.flipped(), x, y.var.shape, dtype)
-    return _summed_product(graph, x.flipped(), grads, y.var.shape, dtype)
+        return _summed_product(builder, grads.flipped(), x, y.var.shape, dtype)
+    return _summed_product(builder, x.flipped(), grads, y.var.shape, dtype)
 
 
-def _summed_product(graph: Graph, a: Matrices, b: Matrices, target: Shape, dtype: str) -> Var:
+def _summed_product(
+    builder: PlanBuilder, a: Matrices, b: Matrices, target: Shape, dtype: str
+) -> Slot:
     shape = product_shape(a, b)
     assert shape is not None
     if math.prod(shape) == math.prod(target):
-        return multiply(graph, a, b, dtype)
-    return sum_to(graph, of(multiply(graph, a, b, "float32")), shape, target, dtype)
+        return multiply(builder, a, b, dtype)
+    return sum_to(builder, of(multiply(builder, a, b, "float32")), shape, target, dtype)

@@ -9,8 +9,8 @@ from kernelserve.errors import ServiceError
 from kernelserve.ir.operator import Attr, Input, Operator, Output, gradient_of
 from kernelserve.ir.shapes import broadcast
 from kernelserve.lowering.blocks import sum_to
-from kernelserve.lowering.builder import Shape, Var
-from kernelserve.lowering.context import Node
+from kernelserve.lowering.builder import Shape, Slot
+from kernelserve.lowering.context import LoweringContext
 from kernelserve.lowering.formula import Formula, apply, evaluate, of
 
 from .quantization import BYTE_DTYPES, real, scale_attrs, to_output
@@ -26,9 +26,9 @@ _FORMULAS = {
 }
 
 
-def _aligned(node: Node) -> tuple[Var, Var, Shape]:
+def _aligned(ctx: LoweringContext) -> tuple[Slot, Slot, Shape]:
     """x and y shaped so that NumPy's rule places them as `axis` asks, and the result's shape."""
-    x, y, axis = node["x"], node["y"], node.attr("axis")
+    x, y, axis = ctx["x"], ctx["y"], ctx.attr("axis")
     given, gap = f"x {x} and y {y}", abs(x.rank - y.rank)
     if not -1 <= axis <= gap:
         message = f"axis must be -1, or from 0 to {gap}, for {given}, but is {axis}"
@@ -46,14 +46,14 @@ def _aligned(node: Node) -> tuple[Var, Var, Shape]:
     return x, y, shape
 
 
-def _lower(name: str, node: Node) -> None:
-    x, y, shape = _aligned(node)
-    value = apply(node.attr("activation"), apply(name, real(node, "x", x), real(node, "y", y)))
-    dtype = node.dtype(x.dtype if node.data_dtypes() <= BYTE_DTYPES else None)
-    node.results["out"] = evaluate(node.graph, to_output(node, value, dtype), shape, dtype)
+def _lower(name: str, ctx: LoweringContext) -> None:
+    x, y, shape = _aligned(ctx)
+    value = apply(ctx.attr("activation"), apply(name, real(ctx, "x", x), real(ctx, "y", y)))
+    dtype = ctx.dtype(x.dtype if ctx.data_dtypes() <= BYTE_DTYPES else None)
+    ctx.results["out"] = evaluate(ctx.builder, to_output(ctx, value, dtype), shape, dtype)
 
 
-def _partials(name: str, x: Var, y: Var, grad: Formula) -> tuple[Formula, Formula]:
+def _partials(name: str, x: Slot, y: Slot, grad: Formula) -> tuple[Formula, Formula]:
     match name:
         case "add":
             return grad, grad
@@ -68,17 +68,17 @@ def _partials(name: str, x: Var, y: Var, grad: Formula) -> tuple[Formula, Formul
             return apply("keep", grad, x_wins), apply("keep", grad, x_wins - 1)
 
 
-def _lower_gradient(name: str, node: Node) -> None:
-    x, y, shape = _aligned(node)
-    grad = of(node.grad_out(shape))
-    if scale := node.runtime("out_scale"):
+def _lower_gradient(name: str, ctx: LoweringContext) -> None:
+    x, y, shape = _aligned(ctx)
+    grad = of(ctx.grad_out(shape))
+    if scale := ctx.runtime("out_scale"):
         grad /= scale
-    if activation := node.attr("activation"):
+    if activation := ctx.attr("activation"):
         through = backward(activation, apply(name, x, y), grad)
-        grad = of(evaluate(node.graph, through, shape, "float32"))
+        grad = of(evaluate(ctx.builder, through, shape, "float32"))
     for_x, for_y = _partials(name, x, y, grad)
-    node.gradient("x", partial(sum_to, node.graph, for_x, shape, x.shape))
-    node.gradient("y", partial(sum_to, node.graph, for_y, shape, y.shape))
+    ctx.gradient("x", partial(sum_to, ctx.builder, for_x, shape, x.shape))
+    ctx.gradient("y", partial(sum_to, ctx.builder, for_y, shape, y.shape))
 
 
 def _declare(name: str, formula: str) -> Iterator[Operator]:

@@ -9,36 +9,36 @@ from kernelserve import _native
 from kernelserve.errors import ServiceError
 from kernelserve.ir.operator import Input, Operator, Output, gradient_of
 from kernelserve.lowering.blocks import cast
-from kernelserve.lowering.builder import ELEMENT_WORK, SCATTERED_ROW_WORK, Shape, SparseVar, Var
-from kernelserve.lowering.context import Node
+from kernelserve.lowering.builder import ELEMENT_WORK, SCATTERED_ROW_WORK, Shape, Slot, SparseSlots
+from kernelserve.lowering.context import LoweringContext
 
 
-def _checked(node: Node) -> tuple[Var, Var, Shape]:
-    table, ids = node["table"], node.indices("ids")
+def _checked(ctx: LoweringContext) -> tuple[Slot, Slot, Shape]:
+    table, ids = ctx["table"], ctx.indices("ids")
     if table.rank == 0:
         raise ServiceError("shape_mismatch", f"table must be [height, ...], but is {table}")
     return table, ids, ids.shape + table.shape[1:]
 
 
-def _lower(node: Node) -> None:
-    table, ids, shape = _checked(node)
-    dtype = node.moved_dtype()
+def _lower(ctx: LoweringContext) -> None:
+    table, ids, shape = _checked(ctx)
+    dtype = ctx.moved_dtype()
     # The kernel converts as it copies, but through float32, which only suits a float32 result.
-    out = node.graph.new(dtype if dtype == "float32" else table.dtype, shape)
+    out = ctx.builder.new(dtype if dtype == "float32" else table.dtype, shape)
     height, width = table.shape[0], math.prod(table.shape[1:])
     build = partial(_native.gather, height, width, table.dtype, out.dtype)
-    node.graph.emit(build, [table, ids], [out], work=ids.size * SCATTERED_ROW_WORK)
-    node.results["out"] = cast(node.graph, out, dtype)
+    ctx.builder.emit(build, [table, ids], [out], work=ids.size * SCATTERED_ROW_WORK)
+    ctx.results["out"] = cast(ctx.builder, out, dtype)
 
 
-def _lower_gradient(node: Node) -> None:
-    table, ids, shape = _checked(node)
-    values = node.grad_out(shape).view((ids.size, *table.shape[1:]))
+def _lower_gradient(ctx: LoweringContext) -> None:
+    table, ids, shape = _checked(ctx)
+    values = ctx.grad_out(shape).view((ids.size, *table.shape[1:]))
     check = partial(_native.check_rows, "ids", table.shape[0])
-    node.graph.emit(check, [ids], [], work=ids.size * ELEMENT_WORK)
-    if node.wants("grad_table"):
-        values = cast(node.graph, values, node.dtype(table.dtype))
-        node.results["grad_table"] = SparseVar(ids.view((ids.size,)), values, table.shape[0])
+    ctx.builder.emit(check, [ids], [], work=ids.size * ELEMENT_WORK)
+    if ctx.wants("grad_table"):
+        values = cast(ctx.builder, values, ctx.dtype(table.dtype))
+        ctx.results["grad_table"] = SparseSlots(ids.view((ids.size,)), values, table.shape[0])
 
 
 _EMBEDDING = Operator(

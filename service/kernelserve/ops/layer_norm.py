@@ -10,41 +10,41 @@ from kernelserve.errors import ServiceError
 from kernelserve.ir.operator import Attr, Input, Operator, Output, gradient_of
 from kernelserve.lowering.blocks import cast
 from kernelserve.lowering.builder import ELEMENT_WORK, ROW_WORK, Shape
-from kernelserve.lowering.context import Node
+from kernelserve.lowering.context import LoweringContext
 from kernelserve.lowering.formula import evaluate
 
 
-def _split(node: Node) -> tuple[Shape, int]:
+def _split(ctx: LoweringContext) -> tuple[Shape, int]:
     """Checks the inputs. Returns the dimensions that are kept, and the size of a row."""
-    x, epsilon = node["x"], node.attr("epsilon")
-    (axis,) = node.axes("axis", x)
+    x, epsilon = ctx["x"], ctx.attr("epsilon")
+    (axis,) = ctx.axes("axis", x)
     if epsilon < 0:
         raise ServiceError("invalid_attribute", f"epsilon must not be negative, but is {epsilon}")
     row = x.shape[axis:]
     columns = math.prod(row)
     for name in ("scale", "bias"):
-        if (var := node.get(name)) and var.shape not in (row, (columns,)):
+        if (var := ctx.get(name)) and var.shape not in (row, (columns,)):
             allowed = f"{list(row)}" + (f" or [{columns}]" if len(row) > 1 else "")
             message = f"{name} must be {allowed} to match x {x} from axis {axis}, but is {var}"
             raise ServiceError("shape_mismatch", message)
     return x.shape[:axis], columns
 
 
-def _lower(node: Node) -> None:
-    graph, x, dtype = node.graph, node["x"], node.dtype()
-    kept, columns = _split(node)
+def _lower(ctx: LoweringContext) -> None:
+    builder, x, dtype = ctx.builder, ctx["x"], ctx.dtype()
+    kept, columns = _split(ctx)
     forms = {"out": (x.shape, dtype), "mean": (kept, "float32"), "variance": (kept, "float32")}
-    wanted = {name: form for name, form in forms.items() if node.wants(name)}
+    wanted = {name: form for name, form in forms.items() if ctx.wants(name)}
     if x.size == 0:  # as in NumPy, the mean of nothing is NaN
-        node.results.update({name: evaluate(graph, math.nan, *wanted[name]) for name in wanted})
+        ctx.results.update({name: evaluate(builder, math.nan, *wanted[name]) for name in wanted})
         return
-    outputs = {name: graph.new(kind, shape) for name, (shape, kind) in wanted.items()}
-    node.results.update(outputs)
-    scale, bias = (cast(graph, node.get(name), "float32") for name in ("scale", "bias"))
+    outputs = {name: builder.new(kind, shape) for name, (shape, kind) in wanted.items()}
+    ctx.results.update(outputs)
+    scale, bias = (cast(builder, ctx.get(name), "float32") for name in ("scale", "bias"))
     flags = scale is not None, bias is not None
     rows = x.size // columns
-    graph.emit(
-        partial(_native.layer_norm, rows, columns, x.dtype, dtype, *flags, node.attr("epsilon")),
+    builder.emit(
+        partial(_native.layer_norm, rows, columns, x.dtype, dtype, *flags, ctx.attr("epsilon")),
         [x, scale, bias],
         [outputs.get(name) for name in forms],
         work=x.size * ELEMENT_WORK + rows * 2 * ROW_WORK,
@@ -52,22 +52,24 @@ def _lower(node: Node) -> None:
     )
 
 
-def _lower_gradient(node: Node) -> None:
-    graph, x = node.graph, node["x"]
-    _, columns = _split(node)
-    grad, dtype = node.grad_out(x.shape), node.dtype(x.dtype)
+def _lower_gradient(ctx: LoweringContext) -> None:
+    builder, x = ctx.builder, ctx["x"]
+    _, columns = _split(ctx)
+    grad, dtype = ctx.grad_out(x.shape), ctx.dtype(x.dtype)
     if x.size == 0:
-        node.gradient("x", partial(evaluate, graph, 0, x.shape))
+        ctx.gradient("x", partial(evaluate, builder, 0, x.shape))
         for name in ("scale", "bias"):
-            node.gradient(name, partial(evaluate, graph, 0, (columns,)))
+            ctx.gradient(name, partial(evaluate, builder, 0, (columns,)))
         return
 
-    scale = cast(graph, node.get("scale"), "float32") or evaluate(graph, 1, (columns,), "float32")
-    grad_x = graph.new(dtype, x.shape) if node.wants("grad_x") else None
-    sums = {name: graph.new("float32", (columns,)) for name in ("scale", "bias")}
-    rows, epsilon = x.size // columns, node.attr("epsilon")
+    scale = cast(builder, ctx.get("scale"), "float32") or evaluate(
+        builder, 1, (columns,), "float32"
+    )
+    grad_x = builder.new(dtype, x.shape) if ctx.wants("grad_x") else None
+    sums = {name: builder.new("float32", (columns,)) for name in ("scale", "bias")}
+    rows, epsilon = x.size // columns, ctx.attr("epsilon")
     parts = min(math.ceil(rows / 16), 256)
-    graph.emit(
+    builder.emit(
         partial(_native.layer_norm_grad, rows, columns, x.dtype, grad.dtype, dtype, epsilon),
         [x, grad, scale],
         [grad_x, *sums.values()],
@@ -76,9 +78,9 @@ def _lower_gradient(node: Node) -> None:
         scratch_bytes=(2 * parts + 2 + 3 * min(parts, _native.thread_count())) * columns * 4,
     )
     if grad_x:
-        node.results["grad_x"] = grad_x
+        ctx.results["grad_x"] = grad_x
     for name, total in sums.items():
-        node.gradient(name, partial(evaluate, graph, total, (columns,)))
+        ctx.gradient(name, partial(evaluate, builder, total, (columns,)))
 
 
 _AFFINE = "Shaped like the normalised dimensions, or flat"

@@ -10,8 +10,8 @@ from kernelserve import _native
 from kernelserve.errors import ServiceError
 from kernelserve.ir.operator import Attr, Input, Operator, Output
 from kernelserve.lowering.blocks import cast
-from kernelserve.lowering.builder import ELEMENT_WORK, Var
-from kernelserve.lowering.context import Node
+from kernelserve.lowering.builder import ELEMENT_WORK, Slot
+from kernelserve.lowering.context import LoweringContext
 from kernelserve.lowering.formula import evaluate
 from kernelserve_client._values import FLOAT_DTYPES
 
@@ -29,9 +29,9 @@ def _mismatch(message: str) -> ServiceError:
     return ServiceError("shape_mismatch", message)
 
 
-def _units(node: Node) -> int:
+def _units(ctx: LoweringContext) -> int:
     """Checks the weights against x and each other, and returns D."""
-    x, weight_x, weight_h = node["x"], node["weight_x"], node["weight_h"]
+    x, weight_x, weight_h = ctx["x"], ctx["weight_x"], ctx["weight_h"]
     if x.rank not in (2, 3):
         raise _mismatch(f"x must be packed [steps, M] or padded [T, N, M], but is {x}")
     transposed = ". PyTorch stores it transposed."
@@ -56,37 +56,37 @@ def _units(node: Node) -> int:
     return units
 
 
-def _layout(node: Node) -> tuple[str, int, int]:
+def _layout(ctx: LoweringContext) -> tuple[str, int, int]:
     """x's layout, its steps (in all if it is packed), and the number of sequences."""
-    x, lengths = node["x"], node.get("lengths")
+    x, lengths = ctx["x"], ctx.get("lengths")
     if x.rank == 2:
         if lengths and lengths.rank != 1:
             raise _mismatch(f"lengths must be [N], a length for each sequence, but is {lengths}")
         return "packed", x.shape[0], lengths.size if lengths else 1
-    batch_first = node.attr("batch_first")
+    batch_first = ctx.attr("batch_first")
     steps, sequences = x.shape[1::-1] if batch_first else x.shape[:2]
     if lengths:
-        node.shaped("lengths", (sequences,), f"for the sequences of x {x}")
+        ctx.shaped("lengths", (sequences,), f"for the sequences of x {x}")
     return "batch_major" if batch_first else "time_major", steps, sequences
 
 
-def _floats(node: Node, name: str, shape: tuple[int, ...], form: str) -> Var | None:
-    if not node.get(name):
+def _floats(ctx: LoweringContext, name: str, shape: tuple[int, ...], form: str) -> Slot | None:
+    if not ctx.get(name):
         return None
-    why = f"({form}) to match x {node['x']} and weight_h {node['weight_h']}"
-    return cast(node.graph, node.shaped(name, shape, why), "float32")
+    why = f"({form}) to match x {ctx['x']} and weight_h {ctx['weight_h']}"
+    return cast(ctx.builder, ctx.shaped(name, shape, why), "float32")
 
 
-def _is_quantized(node: Node) -> bool:
-    x, weight_x, weight_h = node["x"], node["weight_x"], node["weight_h"]
+def _is_quantized(ctx: LoweringContext) -> bool:
+    x, weight_x, weight_h = ctx["x"], ctx["weight_x"], ctx["weight_h"]
     dtypes = (x.dtype, weight_x.dtype, weight_h.dtype)
     if dtypes == ("uint8", "int8", "int8"):
         check_depth(max(weight_x.shape[0], weight_h.shape[0]), f"weight_x {weight_x} or weight_h")
-        if node.dtype("uint8") not in {"uint8", *FLOAT_DTYPES}:
-            message = f"out_dtype must be uint8 or a float dtype, but is {node.dtype()}"
+        if ctx.dtype("uint8") not in {"uint8", *FLOAT_DTYPES}:
+            message = f"out_dtype must be uint8 or a float dtype, but is {ctx.dtype()}"
             raise ServiceError("invalid_attribute", message)
         return True
-    if BYTE_DTYPES.issuperset(dtypes) or any(isinstance(node.attr(n), Var) for n in _SCALES):
+    if BYTE_DTYPES.issuperset(dtypes) or any(isinstance(ctx.attr(n), Slot) for n in _SCALES):
         raise ServiceError(
             "dtype_mismatch",
             "a quantised LSTM takes a uint8 x and int8 weights, but x, weight_x and weight_h are "
@@ -95,29 +95,29 @@ def _is_quantized(node: Node) -> bool:
     return False
 
 
-def _gate_blocks(node: Node) -> tuple[int, ...]:
-    order: str = node.attr("gate_order")
+def _gate_blocks(ctx: LoweringContext) -> tuple[int, ...]:
+    order: str = ctx.attr("gate_order")
     return tuple(order.index(gate) for gate in "ifco")
 
 
-def _lower(node: Node) -> None:
-    graph, x, weight_x, weight_h = node.graph, node["x"], node["weight_x"], node["weight_h"]
-    units, (layout, steps, sequences) = _units(node), _layout(node)
+def _lower(ctx: LoweringContext) -> None:
+    builder, x, weight_x, weight_h = ctx.builder, ctx["x"], ctx["weight_x"], ctx["weight_h"]
+    units, (layout, steps, sequences) = _units(ctx), _layout(ctx)
     optional = [
-        _floats(node, "bias", (4 * units,), "4D"),
-        _floats(node, "peepholes", (3 * units,), "3D"),
-        _floats(node, "h0", (sequences, units), "N, D"),
-        _floats(node, "c0", (sequences, units), "N, D"),
-        node.get("lengths") and node.indices("lengths"),
+        _floats(ctx, "bias", (4 * units,), "4D"),
+        _floats(ctx, "peepholes", (3 * units,), "3D"),
+        _floats(ctx, "h0", (sequences, units), "N, D"),
+        _floats(ctx, "c0", (sequences, units), "N, D"),
+        ctx.get("lengths") and ctx.indices("lengths"),
     ]
-    if _is_quantized(node):
-        hidden, cell = node.dtype("uint8"), "float32"
+    if _is_quantized(ctx):
+        hidden, cell = ctx.dtype("uint8"), "float32"
         optional += [
-            node.runtime(name, 4 * units if name == "weight_scale" else 1) for name in _SCALES
+            ctx.runtime(name, 4 * units if name == "weight_scale" else 1) for name in _SCALES
         ]
     else:
-        hidden = cell = node.dtype()
-        x = cast(graph, x, "float32") if x.dtype in BYTE_DTYPES else x
+        hidden = cell = ctx.dtype()
+        x = cast(builder, x, "float32") if x.dtype in BYTE_DTYPES else x
 
     each_step, final = (*x.shape[:-1], units), (sequences, units)
     forms = {
@@ -127,16 +127,16 @@ def _lower(node: Node) -> None:
         "cell": (cell, each_step),
     }
     outputs = {
-        name: graph.new(dtype, shape, rows=x.rows if shape is each_step else None)
+        name: builder.new(dtype, shape, rows=x.rows if shape is each_step else None)
         for name, (dtype, shape) in forms.items()
-        if node.wants(name)
+        if ctx.wants(name)
     }
-    node.results.update(outputs)
+    ctx.results.update(outputs)
     if units == 0:
         return
     if x.shape[-1] == 0:  # oneDNN cannot multiply by nothing, and zeros come to the same
-        x = evaluate(graph, 0, (*x.shape[:-1], 1), x.dtype)
-        weight_x = evaluate(graph, 0, (1, 4 * units), weight_x.dtype)
+        x = evaluate(builder, 0, (*x.shape[:-1], 1), x.dtype)
+        weight_x = evaluate(builder, 0, (1, 4 * units), weight_x.dtype)
 
     build = partial(
         _native.lstm,
@@ -145,9 +145,9 @@ def _lower(node: Node) -> None:
         sequences=sequences,
         inputs=x.shape[-1],
         units=units,
-        gate_blocks=_gate_blocks(node),
-        reverse=node.attr("reverse"),
-        activations=tuple(node.attr(f"{role}_activation") for role in _ROLES),
+        gate_blocks=_gate_blocks(ctx),
+        reverse=ctx.attr("reverse"),
+        activations=tuple(ctx.attr(f"{role}_activation") for role in _ROLES),
         x=x.dtype,
         weight_x=weight_x.dtype,
         weight_h=weight_h.dtype,
@@ -156,7 +156,7 @@ def _lower(node: Node) -> None:
     )
     weights = weight_x.size + weight_h.size
     row_work = 2 * weights + 20 * units * ELEMENT_WORK + _STEP_WORK
-    graph.emit(
+    builder.emit(
         build,
         [x, weight_x, weight_h, *optional],
         [outputs.get(name) for name in forms],

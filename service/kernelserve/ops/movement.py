@@ -9,12 +9,12 @@ from kernelserve.errors import ServiceError
 from kernelserve.ir.operator import Attr, Input, Operator, Output, gradient_of
 from kernelserve.ir.shapes import inverse, strides_of
 from kernelserve.lowering.blocks import Placement, cast, copy, transpose
-from kernelserve.lowering.builder import Shape, Var
-from kernelserve.lowering.context import Node
+from kernelserve.lowering.builder import Shape, Slot
+from kernelserve.lowering.context import LoweringContext
 
 
-def _new_shape(node: Node) -> Shape:
-    x, sizes = node["x"], node.sizes("shape")
+def _new_shape(ctx: LoweringContext) -> Shape:
+    x, sizes = ctx["x"], ctx.sizes("shape")
     if min(sizes, default=0) < -1 or sizes.count(-1) > 1:
         message = f"shape may have one -1 and no other negative size, but is {sizes}"
         raise ServiceError("invalid_attribute", message)
@@ -23,41 +23,41 @@ def _new_shape(node: Node) -> Shape:
     if -1 in shape or math.prod(shape) != x.size:
         message = f"x {x} has {x.size} elements, which do not determine and fill the shape {sizes}"
         raise ServiceError("shape_mismatch", message)
-    return node.graph.checked(shape)
+    return ctx.builder.checked(shape)
 
 
-def _reshape(node: Node) -> None:
-    node.results["out"] = cast(node.graph, node["x"].view(_new_shape(node)), node.moved_dtype())
+def _reshape(ctx: LoweringContext) -> None:
+    ctx.results["out"] = cast(ctx.builder, ctx["x"].view(_new_shape(ctx)), ctx.moved_dtype())
 
 
-def _reshape_gradient(node: Node) -> None:
-    node.gradient("x", partial(cast, node.graph, node.grad_out(_new_shape(node))))
+def _reshape_gradient(ctx: LoweringContext) -> None:
+    ctx.gradient("x", partial(cast, ctx.builder, ctx.grad_out(_new_shape(ctx))))
 
 
-def _permutation(node: Node) -> list[int]:
-    x = node["x"]
-    axes = list(range(x.rank))[::-1] if node.attr("axes") is None else node.axes("axes", x)
+def _permutation(ctx: LoweringContext) -> list[int]:
+    x = ctx["x"]
+    axes = list(range(x.rank))[::-1] if ctx.attr("axes") is None else ctx.axes("axes", x)
     if len(axes) != x.rank:
         raise ServiceError("invalid_attribute", f"axes {axes} must name every axis of x {x}")
     return axes
 
 
-def _transpose(node: Node) -> None:
-    moved = transpose(node.graph, node["x"], _permutation(node))
-    node.results["out"] = cast(node.graph, moved, node.moved_dtype())
+def _transpose(ctx: LoweringContext) -> None:
+    moved = transpose(ctx.builder, ctx["x"], _permutation(ctx))
+    ctx.results["out"] = cast(ctx.builder, moved, ctx.moved_dtype())
 
 
-def _transpose_gradient(node: Node) -> None:
-    graph, axes = node.graph, _permutation(node)
-    grad = node.grad_out(tuple(node["x"].shape[axis] for axis in axes))
-    node.gradient("x", partial(cast, graph, transpose(graph, grad, inverse(axes))))
+def _transpose_gradient(ctx: LoweringContext) -> None:
+    builder, axes = ctx.builder, _permutation(ctx)
+    grad = ctx.grad_out(tuple(ctx["x"].shape[axis] for axis in axes))
+    ctx.gradient("x", partial(cast, builder, transpose(builder, grad, inverse(axes))))
 
 
-def _window(node: Node) -> Placement:
+def _window(ctx: LoweringContext) -> Placement:
     """Where in x the slice lies."""
-    x, starts, ends = node["x"], node.sizes("starts"), node.sizes("ends")
-    axes = list(range(len(starts))) if node.attr("axes") is None else node.axes("axes", x)
-    steps = [1] * len(starts) if node.attr("steps") is None else list(node.attr("steps"))
+    x, starts, ends = ctx["x"], ctx.sizes("starts"), ctx.sizes("ends")
+    axes = list(range(len(starts))) if ctx.attr("axes") is None else ctx.axes("axes", x)
+    steps = [1] * len(starts) if ctx.attr("steps") is None else list(ctx.attr("steps"))
     if not len(starts) == len(ends) == len(axes) == len(steps) <= x.rank or 0 in steps:
         raise ServiceError(
             "invalid_attribute",
@@ -78,22 +78,22 @@ def _reversed(place: Placement) -> Placement:
     return Placement(shape, to_offset, to_strides, from_offset, from_strides)
 
 
-def _slice(node: Node) -> None:
-    x, place = node["x"], _window(node)
-    part = copy(node.graph, [(x, place)], x.dtype, place.shape)
-    node.results["out"] = cast(node.graph, part, node.moved_dtype())
+def _slice(ctx: LoweringContext) -> None:
+    x, place = ctx["x"], _window(ctx)
+    part = copy(ctx.builder, [(x, place)], x.dtype, place.shape)
+    ctx.results["out"] = cast(ctx.builder, part, ctx.moved_dtype())
 
 
-def _slice_gradient(node: Node) -> None:
-    place = _window(node)
-    parts = [(node.grad_out(place.shape), _reversed(place))]
-    node.gradient("x", lambda dtype: copy(node.graph, parts, dtype, node["x"].shape))
+def _slice_gradient(ctx: LoweringContext) -> None:
+    place = _window(ctx)
+    parts = [(ctx.grad_out(place.shape), _reversed(place))]
+    ctx.gradient("x", lambda dtype: copy(ctx.builder, parts, dtype, ctx["x"].shape))
 
 
-def _joined(node: Node) -> tuple[list[tuple[Var, Placement]], Shape]:
+def _joined(ctx: LoweringContext) -> tuple[list[tuple[Slot, Placement]], Shape]:
     """Where each of xs lies in the result, and the result's shape."""
-    xs = [x for x in node.operands("xs") if isinstance(x, Var)]
-    (axis,) = node.axes("axis", xs[0])
+    xs = [x for x in ctx.operands("xs") if isinstance(x, Slot)]
+    (axis,) = ctx.axes("axis", xs[0])
     before, after = xs[0].shape[:axis], xs[0].shape[axis + 1 :]
     for index, x in enumerate(xs):
         if x.rank != xs[0].rank or (x.shape[:axis], x.shape[axis + 1 :]) != (before, after):
@@ -107,30 +107,30 @@ def _joined(node: Node) -> tuple[list[tuple[Var, Placement]], Shape]:
     return parts, shape
 
 
-def _concat(node: Node) -> None:
-    parts, shape = _joined(node)
-    node.results["out"] = copy(node.graph, parts, node.moved_dtype(), shape)
+def _concat(ctx: LoweringContext) -> None:
+    parts, shape = _joined(ctx)
+    ctx.results["out"] = copy(ctx.builder, parts, ctx.moved_dtype(), shape)
 
 
-def _concat_gradient(node: Node) -> None:
-    parts, shape = _joined(node)
-    grad = node.grad_out(shape)
+def _concat_gradient(ctx: LoweringContext) -> None:
+    parts, shape = _joined(ctx)
+    grad = ctx.grad_out(shape)
     for index, (x, place) in enumerate(parts):
-        if node.wants(name := f"grad_xs_{index}"):
-            part = copy(node.graph, [(grad, _reversed(place))], grad.dtype, x.shape)
-            node.results[name] = cast(node.graph, part, node.dtype(x.dtype))
+        if ctx.wants(name := f"grad_xs_{index}"):
+            part = copy(ctx.builder, [(grad, _reversed(place))], grad.dtype, x.shape)
+            ctx.results[name] = cast(ctx.builder, part, ctx.dtype(x.dtype))
 
 
-def _cast(node: Node) -> None:
-    dtype, out_dtype = node.attr("dtype"), node.attr("out_dtype")
+def _cast(ctx: LoweringContext) -> None:
+    dtype, out_dtype = ctx.attr("dtype"), ctx.attr("out_dtype")
     if not (dtype or out_dtype):
         raise ServiceError("invalid_attribute", "the attribute dtype is required")
-    converted = cast(node.graph, node["x"], dtype or out_dtype)
-    node.results["out"] = cast(node.graph, converted, out_dtype or dtype)
+    converted = cast(ctx.builder, ctx["x"], dtype or out_dtype)
+    ctx.results["out"] = cast(ctx.builder, converted, out_dtype or dtype)
 
 
-def _cast_gradient(node: Node) -> None:
-    node.gradient("x", partial(cast, node.graph, node.grad_out(node["x"].shape)))
+def _cast_gradient(ctx: LoweringContext) -> None:
+    ctx.gradient("x", partial(cast, ctx.builder, ctx.grad_out(ctx["x"].shape)))
 
 
 _X = Input("x", "Any tensor")

@@ -12,8 +12,8 @@ from kernelserve.ir.operator import Attr, Input, Operator, Output, gradient_of
 from kernelserve.ir.shapes import broadcast
 from kernelserve.lowering import gemm
 from kernelserve.lowering.blocks import cast, sum_to
-from kernelserve.lowering.builder import Shape, Var
-from kernelserve.lowering.context import Node
+from kernelserve.lowering.builder import Shape, Slot
+from kernelserve.lowering.context import LoweringContext
 from kernelserve.lowering.formula import apply, evaluate, of
 from kernelserve.lowering.gemm import Epilogue, Matrices
 
@@ -25,13 +25,13 @@ class _Product(NamedTuple):
     x: Matrices
     y: Matrices
     shape: Shape  # of the result, as the caller sees it
-    bias: Var | None = None
+    bias: Slot | None = None
     activation: str | None = None
-    residual: Var | None = None
+    residual: Slot | None = None
 
 
-def _flattened(node: Node, name: str) -> tuple[Matrices, int]:
-    var, split = node[name], node.attr(f"{name}_num_col_dims")
+def _flattened(ctx: LoweringContext, name: str) -> tuple[Matrices, int]:
+    var, split = ctx[name], ctx.attr(f"{name}_num_col_dims")
     if not 1 <= split < var.rank:
         raise ServiceError(
             "shape_mismatch" if var.rank < 2 else "invalid_attribute",
@@ -41,23 +41,23 @@ def _flattened(node: Node, name: str) -> tuple[Matrices, int]:
     return Matrices(var.view((math.prod(var.shape[:split]), math.prod(var.shape[split:])))), split
 
 
-def _check_mul(node: Node) -> _Product:
-    (x, x_split), (y, y_split) = _flattened(node, "x"), _flattened(node, "y")
+def _check_mul(ctx: LoweringContext) -> _Product:
+    (x, x_split), (y, y_split) = _flattened(ctx, "x"), _flattened(ctx, "y")
     if x.columns != y.rows:
         raise ServiceError(
             "shape_mismatch",
-            f"x {node['x']} flattens to {x.var} and y {node['y']} to {y.var}, "
+            f"x {ctx['x']} flattens to {x.var} and y {ctx['y']} to {y.var}, "
             "but x's columns must match y's rows",
         )
-    return _Product(x, y, node["x"].shape[:x_split] + node["y"].shape[y_split:])
+    return _Product(x, y, ctx["x"].shape[:x_split] + ctx["y"].shape[y_split:])
 
 
-def _check_matmul(node: Node) -> _Product:
-    left, right = node["x"], node["y"]
+def _check_matmul(ctx: LoweringContext) -> _Product:
+    left, right = ctx["x"], ctx["y"]
     if not left.rank or not right.rank:
         message = f"x {left} and y {right} need at least one dimension each; multiply takes scalars"
         raise ServiceError("shape_mismatch", message)
-    x, y = Matrices(left, node.attr("transpose_x")), Matrices(right, node.attr("transpose_y"))
+    x, y = Matrices(left, ctx.attr("transpose_x")), Matrices(right, ctx.attr("transpose_y"))
     # As in NumPy, a vector is a row on the left and a column on the right.
     if left.rank == 1:
         x = Matrices(left.view((1, left.size)))
@@ -73,77 +73,77 @@ def _check_matmul(node: Node) -> _Product:
         raise ServiceError("shape_mismatch", f"cannot multiply x {left} by y {right}: {rule}")
     shape = full[:-2] + (x.rows,) * (left.rank > 1) + (y.columns,) * (right.rank > 1)
     for name in ("bias", "residual"):
-        if (var := node.get(name)) and broadcast(var.shape, shape) != shape:
+        if (var := ctx.get(name)) and broadcast(var.shape, shape) != shape:
             message = (
                 f"{name} {var} must broadcast to {list(shape)}, which x {left} by y {right} gives"
             )
             raise ServiceError("shape_mismatch", message)
-    return _Product(x, y, shape, node.get("bias"), node.attr("activation"), node.get("residual"))
+    return _Product(x, y, shape, ctx.get("bias"), ctx.attr("activation"), ctx.get("residual"))
 
 
-def _real_matrices(node: Node, name: str, matrices: Matrices, columns: int) -> Matrices:
+def _real_matrices(ctx: LoweringContext, name: str, matrices: Matrices, columns: int) -> Matrices:
     """Applies a scale and a zero point, if there are any, to an operand of a float product."""
     var = matrices.var
-    value = real(node, name, var, columns, transposed=matrices.transposed)
+    value = real(ctx, name, var, columns, transposed=matrices.transposed)
     if value.plain and var.dtype not in BYTE_DTYPES:  # the kernel would take 8 bits for integers
         return matrices
-    return Matrices(evaluate(node.graph, value, var.shape, "float32"), matrices.transposed)
+    return Matrices(evaluate(ctx.builder, value, var.shape, "float32"), matrices.transposed)
 
 
 def _compute(
-    node: Node, product: _Product, dtype: str, quantization: tuple[Var | None, ...]
-) -> Var:
+    ctx: LoweringContext, product: _Product, dtype: str, quantization: tuple[Slot | None, ...]
+) -> Slot:
     """Fuses what the kernel can, and leaves the rest to one elementwise pass."""
     x, y, shape, bias, activation, residual = product
-    graph = node.graph
+    builder = ctx.builder
     fused = Epilogue(quantization=quantization)
     if bias is None or (bias.size == y.columns and bias.shape[-1:] == shape[-1:] == (y.columns,)):
-        row = bias and cast(graph, bias.view((bias.size,)), "float32")
+        row = bias and cast(builder, bias.view((bias.size,)), "float32")
         fused, bias, activation = fused._replace(bias=row, activation=activation), None, None
         if residual and residual.size == math.prod(shape):
             fused, residual = fused._replace(residual=residual), None
     if not bias and not residual:
-        return gemm.multiply(graph, x, y, dtype, fused).view(shape)
-    value = of(gemm.multiply(graph, x, y, "float32", fused).view(shape))
+        return gemm.multiply(builder, x, y, dtype, fused).view(shape)
+    value = of(gemm.multiply(builder, x, y, "float32", fused).view(shape))
     value = apply(activation, value + bias if bias else value)
-    return evaluate(graph, value + residual if residual else value, shape, dtype)
+    return evaluate(builder, value + residual if residual else value, shape, dtype)
 
 
-def _lower(check: Callable[[Node], _Product], node: Node) -> None:
-    product = check(node)
+def _lower(check: Callable[[LoweringContext], _Product], ctx: LoweringContext) -> None:
+    product = check(ctx)
     x, y = product.x, product.y
-    quantization: tuple[Var | None, ...] = ()
+    quantization: tuple[Slot | None, ...] = ()
     if x.var.dtype in BYTE_DTYPES and y.var.dtype == "int8":
-        check_depth(x.columns, f"x {node['x']} by y {node['y']}")
-        x_terms = node.runtime("x_scale"), node.runtime("x_zero_point")
-        quantization = (*x_terms, node.runtime("y_scale", y.columns), node.runtime("y_zero_point"))
+        check_depth(x.columns, f"x {ctx['x']} by y {ctx['y']}")
+        x_terms = ctx.runtime("x_scale"), ctx.runtime("x_zero_point")
+        quantization = (*x_terms, ctx.runtime("y_scale", y.columns), ctx.runtime("y_zero_point"))
     else:
-        x, y = _real_matrices(node, "x", x, 1), _real_matrices(node, "y", y, y.columns)
+        x, y = _real_matrices(ctx, "x", x, 1), _real_matrices(ctx, "y", y, y.columns)
 
-    scaled = node.attr("out_scale") != 1 or node.attr("out_zero_point") != 0
-    dtype = node.dtype()
-    out = _compute(node, product._replace(x=x, y=y), "float32" if scaled else dtype, quantization)
-    node.results["out"] = evaluate(node.graph, to_output(node, out, dtype), out.shape, dtype)
-
-
-def _widened(node: Node, var: Var) -> Var:
-    return cast(node.graph, var, "float32") if var.dtype in BYTE_DTYPES else var
+    scaled = ctx.attr("out_scale") != 1 or ctx.attr("out_zero_point") != 0
+    dtype = ctx.dtype()
+    out = _compute(ctx, product._replace(x=x, y=y), "float32" if scaled else dtype, quantization)
+    ctx.results["out"] = evaluate(ctx.builder, to_output(ctx, out, dtype), out.shape, dtype)
 
 
-def _lower_gradient(check: Callable[[Node], _Product], node: Node) -> None:
-    graph, product = node.graph, check(node)
-    x, y = (Matrices(_widened(node, var), transposed) for var, transposed in (product.x, product.y))
-    shape, grad = product.shape, _widened(node, node.grad_out(product.shape))
+def _widened(ctx: LoweringContext, var: Slot) -> Slot:
+    return cast(ctx.builder, var, "float32") if var.dtype in BYTE_DTYPES else var
+
+
+def _lower_gradient(check: Callable[[LoweringContext], _Product], ctx: LoweringContext) -> None:
+    builder, product = ctx.builder, check(ctx)
+    x, y = (Matrices(_widened(ctx, var), transposed) for var, transposed in (product.x, product.y))
+    shape, grad = product.shape, _widened(ctx, ctx.grad_out(product.shape))
     if residual := product.residual:
-        node.gradient("residual", partial(sum_to, graph, grad, shape, residual.shape))
+        ctx.gradient("residual", partial(sum_to, builder, grad, shape, residual.shape))
     if product.activation:
-        linear = _compute(node, _Product(x, y, shape, product.bias), "float32", ())
-        grad = evaluate(graph, backward(product.activation, linear, grad), shape, "float32")
+        linear = _compute(ctx, _Product(x, y, shape, product.bias), "float32", ())
+        grad = evaluate(builder, backward(product.activation, linear, grad), shape, "float32")
     if bias := product.bias:
-        node.gradient("bias", partial(sum_to, graph, grad, shape, bias.shape))
+        ctx.gradient("bias", partial(sum_to, builder, grad, shape, bias.shape))
     grad = grad.view(gemm.product_shape(x, y) or ())
-    node.gradient("x", partial(gemm.x_gradient, graph, x, y, grad))
-    node.gradient("y", partial(gemm.y_gradient, graph, x, y, grad))
+    ctx.gradient("x", partial(gemm.x_gradient, builder, x, y, grad))
+    ctx.gradient("y", partial(gemm.y_gradient, builder, x, y, grad))
 
 
 _FACTORS = (

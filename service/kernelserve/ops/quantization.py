@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from kernelserve.errors import ServiceError
 from kernelserve.ir.operator import Attr, Input, Operator, Output
-from kernelserve.lowering.builder import Var
-from kernelserve.lowering.context import Node
-from kernelserve.lowering.formula import Formula, Operand, apply, evaluate, of
+from kernelserve.lowering.builder import Slot
+from kernelserve.lowering.context import LoweringContext
+from kernelserve.lowering.formula import Expression, Formula, apply, evaluate, of
 from kernelserve.lowering.gemm import DEEPEST
 
 BYTE_DTYPES = frozenset({"int8", "uint8"})
@@ -23,22 +23,24 @@ def scale_attrs(
     )
 
 
-def real(node: Node, name: str, q: Var, columns: int = 1, *, transposed: bool = False) -> Formula:
+def real(
+    ctx: LoweringContext, name: str, q: Slot, columns: int = 1, *, transposed: bool = False
+) -> Formula:
     """The real values of `q`, by the attributes that start with `name`."""
     value = of(q)
-    if zero_point := node.runtime(f"{name}_zero_point"):
+    if zero_point := ctx.runtime(f"{name}_zero_point"):
         value -= zero_point
-    if scale := node.runtime(f"{name}_scale", columns):
+    if scale := ctx.runtime(f"{name}_scale", columns):
         value *= scale.view((scale.size, 1)) if transposed else scale
     return value
 
 
-def to_output(node: Node, value: Operand, dtype: str, columns: int = 1) -> Formula:
+def to_output(ctx: LoweringContext, value: Expression, dtype: str, columns: int = 1) -> Formula:
     """Applies out_scale and out_zero_point, for a result that will be stored as `dtype`."""
     result = of(value)
-    if scale := node.runtime("out_scale", columns):
+    if scale := ctx.runtime("out_scale", columns):
         result /= scale
-    if zero_point := node.runtime("out_zero_point"):
+    if zero_point := ctx.runtime("out_zero_point"):
         # Left to the store, rounding would send every tie the wrong way after an odd zero point.
         result = apply("round" if "int" in dtype else None, result) + zero_point
     return result
@@ -53,22 +55,22 @@ def check_depth(depth: int, described: str) -> None:
         )
 
 
-def _columns(x: Var) -> int:
+def _columns(x: Slot) -> int:
     return x.shape[-1] if x.shape else 1
 
 
-def _quantize(node: Node) -> None:
-    x, dtype = node["x"], node.dtype("uint8")
+def _quantize(ctx: LoweringContext) -> None:
+    x, dtype = ctx["x"], ctx.dtype("uint8")
     if dtype not in BYTE_DTYPES:
         raise ServiceError("invalid_attribute", f"out_dtype must be uint8 or int8, but is {dtype}")
-    steps = to_output(node, x, dtype, _columns(x))
-    node.results["out"] = evaluate(node.graph, steps, x.shape, dtype)
+    steps = to_output(ctx, x, dtype, _columns(x))
+    ctx.results["out"] = evaluate(ctx.builder, steps, x.shape, dtype)
 
 
-def _dequantize(node: Node) -> None:
-    x = node["x"]
-    values = real(node, "x", x, _columns(x))
-    node.results["out"] = evaluate(node.graph, values, x.shape, node.dtype("float32"))
+def _dequantize(ctx: LoweringContext) -> None:
+    x = ctx["x"]
+    values = real(ctx, "x", x, _columns(x))
+    ctx.results["out"] = evaluate(ctx.builder, values, x.shape, ctx.dtype("float32"))
 
 
 OPERATORS = (

@@ -8,37 +8,37 @@ from functools import partial
 
 from kernelserve.ir.operator import Attr, Input, Operator, Output, gradient_of
 from kernelserve.lowering.blocks import sum_axes
-from kernelserve.lowering.builder import Shape, Var
-from kernelserve.lowering.context import Node
+from kernelserve.lowering.builder import Shape, Slot
+from kernelserve.lowering.context import LoweringContext
 from kernelserve.lowering.formula import Formula, evaluate, of
 
 
-def _axes_and_shape(node: Node) -> tuple[list[int], Shape]:
-    x = node["x"]
-    axes = list(range(x.rank)) if node.attr("axis") is None else node.axes("axis", x)
-    if node.attr("keepdims"):
+def _axes_and_shape(ctx: LoweringContext) -> tuple[list[int], Shape]:
+    x = ctx["x"]
+    axes = list(range(x.rank)) if ctx.attr("axis") is None else ctx.axes("axis", x)
+    if ctx.attr("keepdims"):
         return axes, _kept(x, axes)
     return axes, tuple(size for axis, size in enumerate(x.shape) if axis not in axes)
 
 
-def _kept(x: Var, axes: list[int]) -> Shape:
+def _kept(x: Slot, axes: list[int]) -> Shape:
     return tuple(1 if axis in axes else size for axis, size in enumerate(x.shape))
 
 
-def _scaled(value: Var, x: Var, axes: list[int], mean: bool) -> Formula:
+def _scaled(value: Slot, x: Slot, axes: list[int], mean: bool) -> Formula:
     return of(value) / math.prod(x.shape[axis] for axis in axes) if mean else of(value)
 
 
-def _lower(mean: bool, node: Node) -> None:
-    x, (axes, shape) = node["x"], _axes_and_shape(node)
-    total = sum_axes(node.graph, x, axes).view(shape)
-    node.results["out"] = evaluate(node.graph, _scaled(total, x, axes, mean), shape, node.dtype())
+def _lower(mean: bool, ctx: LoweringContext) -> None:
+    x, (axes, shape) = ctx["x"], _axes_and_shape(ctx)
+    total = sum_axes(ctx.builder, x, axes).view(shape)
+    ctx.results["out"] = evaluate(ctx.builder, _scaled(total, x, axes, mean), shape, ctx.dtype())
 
 
-def _lower_gradient(mean: bool, node: Node) -> None:
-    x, (axes, shape) = node["x"], _axes_and_shape(node)
-    grad = node.grad_out(shape).view(_kept(x, axes))
-    node.gradient("x", partial(evaluate, node.graph, _scaled(grad, x, axes, mean), x.shape))
+def _lower_gradient(mean: bool, ctx: LoweringContext) -> None:
+    x, (axes, shape) = ctx["x"], _axes_and_shape(ctx)
+    grad = ctx.grad_out(shape).view(_kept(x, axes))
+    ctx.gradient("x", partial(evaluate, ctx.builder, _scaled(grad, x, axes, mean), x.shape))
 
 
 def _declare(kind: str) -> Iterator[Operator]:

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from kernelserve.ir.operator import Attr, Input, Operator, Output, gradient_of
-from kernelserve.lowering.context import Node
-from kernelserve.lowering.formula import Formula, Operand, apply, evaluate, of
+from kernelserve.lowering.context import LoweringContext
+from kernelserve.lowering.formula import Expression, Formula, apply, evaluate, of
 
 _ACTIVATIONS = {
     "relu": "`max(x, 0)`.",
@@ -21,7 +21,7 @@ _OTHERS = {"exp": "The exponential.", "log": "The natural logarithm.", "sqrt": "
 ACTIVATION = Attr("activation", "choice", None, "Applied to the result", choices=(*_ACTIVATIONS,))
 
 
-def backward(function: str | None, x: Operand, grad: Operand) -> Formula:
+def backward(function: str | None, x: Expression, grad: Expression) -> Formula:
     """The gradient with respect to `x`, given that with respect to `function(x)`."""
     match function:
         case None:
@@ -39,14 +39,14 @@ def backward(function: str | None, x: Operand, grad: Operand) -> Formula:
 
 
 def _declare(name: str, doc: str) -> Iterator[Operator]:
-    def lower(node: Node) -> None:
-        x = node["x"]
-        node.results["out"] = evaluate(node.graph, apply(name, x), x.shape, node.dtype())
+    def lower(ctx: LoweringContext) -> None:
+        x = ctx["x"]
+        ctx.results["out"] = evaluate(ctx.builder, apply(name, x), x.shape, ctx.dtype())
 
-    def lower_gradient(node: Node) -> None:
-        x = node["x"]
-        grad = backward(name, x, node.grad_out(x.shape))
-        node.gradient("x", lambda dtype: evaluate(node.graph, grad, x.shape, dtype))
+    def lower_gradient(ctx: LoweringContext) -> None:
+        x = ctx["x"]
+        grad = backward(name, x, ctx.grad_out(x.shape))
+        ctx.gradient("x", lambda dtype: evaluate(ctx.builder, grad, x.shape, dtype))
 
     forward = Operator(
         name=name,

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from kernelserve import _native
-from kernelserve.lowering.builder import Var
+from kernelserve.lowering.builder import Slot
 from kernelserve.messages import Result
 from kernelserve.ops import OPERATORS
 from kernelserve_client._values import Tensor
@@ -22,7 +22,7 @@ from kernelserve_client._wire import NUMPY_DTYPES
 from .binding import Binding
 from .buffers import joined
 from .cache import PlanCache
-from .key import RAGGED, Recipe
+from .key import RAGGED, PlanKey
 from .plan import Plan, bytes_in
 
 # A call larger than this keeps the weights busy by itself.
@@ -43,9 +43,9 @@ class Share(NamedTuple):
 
 def share_of(plan: Plan, binding: Binding, cache: str) -> Share | None:
     """None if the call cannot be merged with others."""
-    step = plan.recipe.steps[0]
+    step = plan.plan_key.steps[0]
     operator = OPERATORS[step.op]
-    if plan.recipe.outputs is not None or operator.batching is None:
+    if plan.plan_key.outputs is not None or operator.batching is None:
         return None
 
     feeds = {name: source for name, (source,) in step.inputs if isinstance(source, int)}
@@ -76,7 +76,7 @@ def share_of(plan: Plan, binding: Binding, cache: str) -> Share | None:
 def _fit_rows(share: Share, feeds: dict[str, int]) -> bool:
     """Whether x's first axis is the result's, and nothing else depends on its size."""
     step, ranks = (
-        share.plan.recipe.steps[0],
+        share.plan.plan_key.steps[0],
         {n: len(share.binding.shape(f)) for n, f in feeds.items()},
     )
     return (
@@ -92,7 +92,7 @@ def _fit_sequences(share: Share) -> bool:
     """Makes the call a packed one with int64 lengths. A padded batch of one is packed already."""
     feed, shape, data = share.parts["x"]
     if len(shape) == 3:
-        batch_first = ("batch_first", True) in share.plan.recipe.steps[0].attrs
+        batch_first = ("batch_first", True) in share.plan.plan_key.steps[0].attrs
         sequences, steps = shape[:2] if batch_first else shape[1::-1]
         if sequences != 1:
             return False
@@ -110,8 +110,8 @@ def _fit_sequences(share: Share) -> bool:
 
 
 def run(shares: Sequence[Share], cache: PlanCache, stop: _native.Cancellation) -> list[Result]:
-    binding, recipe = _merged(shares)
-    plan = cache.find(recipe) or cache.build(recipe, binding, cache.limits)
+    binding, plan_key = _merged(shares)
+    plan = cache.find(plan_key) or cache.build(plan_key, binding, cache.limits)
     plan.admit(binding, cache.limits)
     whole = plan.run(binding, "hit", stop)
 
@@ -120,7 +120,7 @@ def run(shares: Sequence[Share], cache: PlanCache, stop: _native.Cancellation) -
     for share in shares:
         pieces = []
         for name, output in share.plan.outputs.items():
-            assert isinstance(output, Var)
+            assert isinstance(output, Slot)
             size = bytes_in(share.binding, output)
             pieces.append(rest[name][:size])
             rest[name] = rest[name][size:]
@@ -132,9 +132,9 @@ def run(shares: Sequence[Share], cache: PlanCache, stop: _native.Cancellation) -
     return results
 
 
-def _merged(shares: Sequence[Share]) -> tuple[Binding, Recipe]:
+def _merged(shares: Sequence[Share]) -> tuple[Binding, PlanKey]:
     first = shares[0]
-    binding, step = first.binding.copy(), first.plan.recipe.steps[0]
+    binding, step = first.binding.copy(), first.plan.plan_key.steps[0]
     for name, (feed, shape, _) in first.parts.items():
         if feed is None:
             feed = binding.add("int64", shape, None)
@@ -145,4 +145,4 @@ def _merged(shares: Sequence[Share]) -> tuple[Binding, Recipe]:
         dtype = "int64" if name == "lengths" else binding.feeds[feed][0]
         binding.feeds[feed] = (dtype, (rows, *shape[1:]))
         binding.buffers[feed] = joined([share.parts[name][2] for share in shares])
-    return binding, Recipe(tuple(binding.feeds), (step,))
+    return binding, PlanKey(tuple(binding.feeds), (step,))

@@ -20,7 +20,7 @@ from kernelserve.state.store import Store, Stored, Variable, not_found
 from kernelserve_client._values import Ref, Sparse, Tensor, TensorSpec
 
 from . import literals
-from .key import BARE, RAGGED, Feed, Recipe, RecipeStep, Source, SparseFeeds, rows_name
+from .key import BARE, RAGGED, Feed, KeyStep, PlanKey, Source, SparseFeeds, rows_name
 
 Buffer: TypeAlias = _native.Resident | memoryview | bytes | None
 
@@ -72,7 +72,7 @@ class Binding:
         self.buffers.append(buffer)
         return len(self.buffers) - 1
 
-    def call(self, call: Call) -> Recipe:
+    def call(self, call: Call) -> PlanKey:
         operator = find_operator(call.op)
         try:
             step = self.step(operator, call.inputs, call.attrs, _own_names(operator, call.outputs))
@@ -81,7 +81,7 @@ class Binding:
         if operator.batching == "sequences":
             self._free_packed_steps(step)
         self.check_found()
-        return Recipe(tuple(self.feeds), (step,))
+        return PlanKey(tuple(self.feeds), (step,))
 
     def step(
         self,
@@ -89,7 +89,7 @@ class Binding:
         inputs: Mapping[str, Any],
         attrs: Mapping[str, Any],
         outputs: tuple[tuple[str, str], ...] | None,
-    ) -> RecipeStep:
+    ) -> KeyStep:
         """Everything goes in the declared order, so that the sender's order makes no new plan."""
         for name in inputs:
             if name not in operator.input_named:
@@ -102,7 +102,7 @@ class Binding:
             ]
         )
         if not attrs:
-            return RecipeStep(operator.name, sources, (), (), outputs)
+            return KeyStep(operator.name, sources, (), (), outputs)
 
         fixed: list[tuple[str, Hashable]] = []
         runtime: list[tuple[str, Source]] = []
@@ -117,7 +117,7 @@ class Binding:
                 runtime.append((name, self._numbers(attributes.parse(attr, value))))
             elif (parsed := attributes.parse(attr, value)) != attr.default:
                 fixed.append((name, parsed))
-        return RecipeStep(operator.name, sources, tuple(fixed), tuple(runtime), outputs)
+        return KeyStep(operator.name, sources, tuple(fixed), tuple(runtime), outputs)
 
     def value(self, value: Any, *, indices: bool = False) -> Source:
         if type(value) is Tensor:
@@ -205,7 +205,7 @@ class Binding:
         self.rows[feed] = shape[0]
         self.feeds[feed] = (dtype, (RAGGED, *shape[1:]))
 
-    def _free_packed_steps(self, step: RecipeStep) -> None:
+    def _free_packed_steps(self, step: KeyStep) -> None:
         """Other lengths give a packed x another number of rows, which must not need a new plan."""
         match step.inputs:
             case (("x", (int(x),)), *_) if len(shape := self.shape(x)) == 2 and shape[1]:

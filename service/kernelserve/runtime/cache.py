@@ -1,4 +1,4 @@
-"""The warm cache: plans by recipe, bounded by entries and by bytes."""
+"""The warm cache: plans by plan_key, bounded by entries and by bytes."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from kernelserve import _native
 from kernelserve.lowering.builder import Limits
 
 from .binding import Binding
-from .key import Recipe
+from .key import PlanKey
 from .plan import Plan
 from .planner import build_plan
 
@@ -23,23 +23,23 @@ class PlanCache:
         self.limits = limits
         self._max_entries = max_entries
         self._max_bytes = max_bytes
-        self._plans: OrderedDict[Recipe, Plan] = OrderedDict()  # least recently used first
+        self._plans: OrderedDict[PlanKey, Plan] = OrderedDict()  # least recently used first
         self._bytes = self._hits = self._misses = self._evictions = 0
         self._lock = threading.Lock()
 
-    def find(self, recipe: Recipe) -> Plan | None:
+    def find(self, plan_key: PlanKey) -> Plan | None:
         with self._lock:
-            if plan := self._plans.get(recipe):
-                self._plans.move_to_end(plan.recipe)
+            if plan := self._plans.get(plan_key):
+                self._plans.move_to_end(plan.plan_key)
                 self._hits += 1
             return plan
 
-    def build(self, recipe: Recipe, binding: Binding, limits: Limits) -> Plan:
-        plan = build_plan(recipe, binding, limits)
+    def build(self, plan_key: PlanKey, binding: Binding, limits: Limits) -> Plan:
+        plan = build_plan(plan_key, binding, limits)
         with self._lock:
             self._misses += 1
-            if plan.held_bytes <= self._max_bytes and recipe not in self._plans:
-                self._plans[recipe] = plan
+            if plan.held_bytes <= self._max_bytes and plan_key not in self._plans:
+                self._plans[plan_key] = plan
                 self._bytes += plan.held_bytes
             while len(self._plans) > self._max_entries or self._bytes > self._max_bytes:
                 self._bytes -= self._plans.popitem(last=False)[1].held_bytes

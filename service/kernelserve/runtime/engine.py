@@ -16,7 +16,7 @@ from kernelserve.formats.folder import load_models
 from kernelserve.lowering.builder import ELEMENT_WORK, Limits
 from kernelserve.messages import Call, Caller, Extent, ModelRun, ModelShapes, Result, Run
 from kernelserve.settings import Settings
-from kernelserve.state.idempotency import Ledger
+from kernelserve.state.idempotency import AppliedWrites
 from kernelserve.state.store import Store, Variable, is_constant
 from kernelserve_client._values import Tensor
 
@@ -24,7 +24,7 @@ from .binding import Binding, is_slow_to_bind
 from .budget import Budget
 from .cache import PlanCache
 from .execution import Execution, Shared, read_variables
-from .key import Recipe
+from .key import PlanKey
 from .machine import usable_cpus
 from .models import ServedModel
 from .persistence import Persistence, copy_of
@@ -55,12 +55,12 @@ class Engine:
             settings.max_store_bytes if store_is_set else sys.maxsize,
             holds_variables=settings.variables,
         )
-        self._ledger = Ledger(budget.replay_bytes)
+        self._applied = AppliedWrites(budget.replay_bytes)
         self._scheduler = Scheduler(settings.max_queue, batching=settings.batching)
         self._models = self._load_models()
         self._timer: asyncio.Task[None] | None = None
         self._persistence = (
-            Persistence(settings.data_dir, self._store, self._ledger, self._scheduler)
+            Persistence(settings.data_dir, self._store, self._applied, self._scheduler)
             if settings.data_dir and settings.variables
             else None
         )
@@ -70,7 +70,7 @@ class Engine:
         self._store.max_bytes = settings.max_store_bytes
         _native.set_pack_limit(settings.pack_bytes)
         self._cache = PlanCache(settings.cache_entries, settings.cache_bytes, _limits(settings))
-        self._shared = Shared(self._cache, self._store, self._ledger)
+        self._shared = Shared(self._cache, self._store, self._applied)
 
     async def start(self, plans: Iterable[Call | Run | ModelShapes]) -> None:
         """Returns when the models' shapes and `plans` are warm."""
@@ -89,17 +89,17 @@ class Engine:
 
     async def execute(self, request: Call | Run | ModelRun, caller: Caller) -> Result:
         started = perf_counter()
-        if replayed := self._ledger.replay(caller):
+        if replayed := self._applied.replay(caller):
             if caller.admit_reply:
                 caller.admit_reply(replayed.extents())
             return replayed
         if caller.body_bytes > _LONG_BODY and is_slow_to_bind(request):
-            binding, recipe = await asyncio.to_thread(self._bind, request)
+            binding, plan_key = await asyncio.to_thread(self._bind, request)
         else:
-            binding, recipe = self._bind(request)
-        plan, cache = self._cache.find(recipe), "hit"
+            binding, plan_key = self._bind(request)
+        plan, cache = self._cache.find(plan_key), "hit"
         if plan is None:
-            plan, cache = await self._build(recipe, binding, self._cache.limits), "miss"
+            plan, cache = await self._build(plan_key, binding, self._cache.limits), "miss"
         execution = Execution(self._shared, plan, binding, cache, caller)
         planned = perf_counter()
 
@@ -110,11 +110,11 @@ class Engine:
     async def warm(self, request: Call | Run | ModelShapes, limits: Limits | None = None) -> bool:
         """Builds a plan and packs its resident weights. Returns whether the plan is new."""
         if is_slow_to_bind(request):
-            binding, recipe = await asyncio.to_thread(self._bind, request)
+            binding, plan_key = await asyncio.to_thread(self._bind, request)
         else:
-            binding, recipe = self._bind(request)
-        known = self._cache.find(recipe)
-        plan = known or await self._build(recipe, binding, limits or self._cache.limits)
+            binding, plan_key = self._bind(request)
+        known = self._cache.find(plan_key)
+        plan = known or await self._build(plan_key, binding, limits or self._cache.limits)
 
         def pack() -> None:
             read_variables(binding)
@@ -202,7 +202,7 @@ class Engine:
     def failed_merges(self) -> int:
         return self._scheduler.failed_merges
 
-    def _bind(self, request: Call | Run | ModelRun | ModelShapes) -> tuple[Binding, Recipe]:
+    def _bind(self, request: Call | Run | ModelRun | ModelShapes) -> tuple[Binding, PlanKey]:
         if isinstance(request, Call):
             binding = Binding(self._store, self.settings)
             return binding, binding.call(request)
@@ -217,17 +217,17 @@ class Engine:
         except ServiceError as error:
             raise error.within(request.name) from None
 
-    async def _build(self, recipe: Recipe, binding: Binding, limits: Limits) -> Plan:
-        if len(recipe.steps) > _MANY_STEPS:
-            return await asyncio.to_thread(self._cache.build, recipe, binding, limits)
-        return self._cache.build(recipe, binding, limits)
+    async def _build(self, plan_key: PlanKey, binding: Binding, limits: Limits) -> Plan:
+        if len(plan_key.steps) > _MANY_STEPS:
+            return await asyncio.to_thread(self._cache.build, plan_key, binding, limits)
+        return self._cache.build(plan_key, binding, limits)
 
     async def _write_once(
         self, write: Callable[[], dict[str, Any]], caller: Caller, work: int
     ) -> dict[str, Any]:
         def attempt() -> dict[str, Any]:
-            if (summary := self._ledger.summary(caller)) is None:
-                self._ledger.note(caller, summary := write())
+            if (summary := self._applied.summary(caller)) is None:
+                self._applied.note(caller, summary := write())
             return dict(summary)
 
         return await self._scheduler.run(Task(attempt, caller, work))

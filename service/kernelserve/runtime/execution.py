@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from kernelserve._native import Cancellation
 from kernelserve.messages import Caller, Result
-from kernelserve.state.idempotency import Ledger
+from kernelserve.state.idempotency import AppliedWrites
 from kernelserve.state.store import Store, not_found
 
 from . import batching
@@ -20,7 +20,7 @@ from .scheduler import Job
 class Shared(NamedTuple):
     cache: PlanCache
     store: Store
-    ledger: Ledger
+    applied: AppliedWrites
 
 
 class Execution(Job[Result]):
@@ -47,7 +47,7 @@ class Execution(Job[Result]):
             return plan.run(binding, self._cache, stop)
 
         # The first attempt may have had its turn while this retry waited.
-        if plan.updated and (replayed := self._shared.ledger.replay(self.caller)):
+        if plan.updated and (replayed := self._shared.applied.replay(self.caller)):
             return replayed
         read_variables(binding)
         result = plan.run(binding, self._cache, stop)
@@ -56,7 +56,7 @@ class Execution(Job[Result]):
         self._stamp(result)
         if plan.updated:
             result.wrote = True
-            self._shared.ledger.note_result(self.caller, result)
+            self._shared.applied.note_result(self.caller, result)
         return result
 
     def batch_key(self) -> Hashable | None:

@@ -23,7 +23,7 @@ class SparseFeeds(NamedTuple):
 Source: TypeAlias = int | SparseFeeds | str
 
 
-class RecipeStep(NamedTuple):
+class KeyStep(NamedTuple):
     op: str
     inputs: tuple[tuple[str, tuple[Source, ...]], ...]
     attrs: tuple[tuple[str, Hashable], ...]  # those that shape the plan, bar defaults
@@ -32,7 +32,7 @@ class RecipeStep(NamedTuple):
     outputs: tuple[tuple[str, str], ...] | None
 
 
-class Steps(tuple[RecipeStep, ...]):
+class Steps(tuple[KeyStep, ...]):
     """A model's steps are looked up on every call, so they are hashed only once."""
 
     _hash: int | None = None
@@ -43,9 +43,9 @@ class Steps(tuple[RecipeStep, ...]):
         return self._hash
 
 
-class Recipe(NamedTuple):
+class PlanKey(NamedTuple):
     feeds: tuple[Feed, ...]
-    steps: tuple[RecipeStep, ...]
+    steps: tuple[KeyStep, ...]
     # The rest is for a program. A lone call has no `outputs`, and returns what its step gives.
     inputs: tuple[tuple[str, Source], ...] = ()
     outputs: tuple[str, ...] | None = None

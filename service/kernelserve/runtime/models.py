@@ -8,12 +8,12 @@ from typing import Any
 from kernelserve import _native
 from kernelserve.errors import ServiceError
 from kernelserve.lowering.builder import Limits
-from kernelserve.lowering.context import Operand
+from kernelserve.lowering.context import Slots
 from kernelserve.messages import Model, ModelRun, ModelShapes
 from kernelserve_client._values import TensorSpec
 
 from .binding import Binding
-from .key import Recipe
+from .key import PlanKey
 from .planner import build_plan
 from .programs import BoundProgram, check_names
 
@@ -52,7 +52,7 @@ class ServedModel:
             "outputs": self._describe_outputs(),
         }
 
-    def bind(self, request: ModelRun | ModelShapes) -> tuple[Binding, Recipe]:
+    def bind(self, request: ModelRun | ModelShapes) -> tuple[Binding, PlanKey]:
         if isinstance(request, ModelShapes):
             request = ModelRun(self.name, self._inputs_for(request.dims))
         known = self._program.program.outputs
@@ -72,7 +72,7 @@ class ServedModel:
             for name, each in self._signature.items()
         }
 
-    def _outputs_for(self, dims: dict[str, int]) -> dict[str, Operand] | ServiceError:
+    def _outputs_for(self, dims: dict[str, int]) -> dict[str, Slots] | ServiceError:
         try:
             binding, recipe = self.bind(ModelShapes(self.name, dims))
             return build_plan(recipe, binding, self._limits).outputs

@@ -15,7 +15,7 @@ import numpy as np
 from kernelserve.errors import ServiceError, StartupError
 from kernelserve.messages import Caller
 from kernelserve.state.checkpoints import CheckpointFolder, SavedVariable, Snapshot
-from kernelserve.state.idempotency import Ledger
+from kernelserve.state.idempotency import AppliedWrites
 from kernelserve.state.store import Store, Stored
 from kernelserve_client._values import Tensor
 
@@ -30,10 +30,12 @@ def copy_of(stored: Stored) -> Tensor:
 
 
 class Persistence:
-    def __init__(self, path: Path, store: Store, ledger: Ledger, scheduler: Scheduler) -> None:
+    def __init__(
+        self, path: Path, store: Store, applied: AppliedWrites, scheduler: Scheduler
+    ) -> None:
         self._folder = CheckpointFolder(path)
         self._store = store
-        self._ledger = ledger
+        self._applied = applied
         self._scheduler = scheduler
         self._writing = asyncio.Lock()
         self._saved_writes = self._restore()
@@ -105,7 +107,7 @@ class Persistence:
         except MemoryError:
             message = "cannot write a checkpoint: there is no memory for a copy of the variables"
             raise ServiceError("checkpoint_failed", message) from None
-        return Snapshot(variables, self._ledger.export()), self._store.writes
+        return Snapshot(variables, self._applied.export()), self._store.writes
 
     def _restore(self) -> int | None:
         """Returns the store's count of writes if the checkpoint holds all that must be kept."""
@@ -116,7 +118,7 @@ class Persistence:
                 self._store.add_variable(name, saved.tensor, epoch, saved.version)
             except ServiceError as error:
                 raise StartupError(f"cannot restore {name!r}: {error.message}") from None
-        self._ledger.restore(snapshot.applied)
+        self._applied.restore(snapshot.applied)
         if clean or not snapshot.variables:
             return self._store.writes
         _log.warning(

@@ -8,24 +8,24 @@ from dataclasses import dataclass
 from kernelserve import _native
 from kernelserve.errors import ServiceError
 from kernelserve.ir import sizes
-from kernelserve.lowering.builder import Cost, Limits, SparseVar, Var
-from kernelserve.lowering.context import Operand
+from kernelserve.lowering.builder import Cost, Limits, Slot, SparseSlots
+from kernelserve.lowering.context import Slots
 from kernelserve.messages import Extent, KernelReport, Result
 from kernelserve.state.store import Variable
 from kernelserve_client._values import ITEM_SIZES, Sparse, Tensor
 
 from .binding import Binding, Buffer
-from .key import Recipe, place_of
+from .key import PlanKey, place_of
 
 
 @dataclass(slots=True, frozen=True)
 class Plan:
     native: _native.Plan
-    recipe: Recipe
+    plan_key: PlanKey
     constants: list[Buffer]
-    outputs: dict[str, Operand]
+    outputs: dict[str, Slots]
     updated: dict[int, tuple[int, str]]  # feeds written in place: the step, and its name for each
-    copied: list[Var]  # feeds that an update copies if they are variables
+    copied: list[Slot]  # feeds that an update copies if they are variables
     cost: Cost
     held_bytes: int
 
@@ -67,7 +67,7 @@ class Plan:
 
         kernels: list[KernelReport] = []
         compute_us = 0.0
-        for step, (impl, spent) in zip(self.recipe.steps, reports, strict=True):
+        for step, (impl, spent) in zip(self.plan_key.steps, reports, strict=True):
             impl = impl or "kernelserve:no_work"
             kernels.append({"op": step.op, "impl": impl, "cache": cache, "compute_us": spent})
             compute_us += spent
@@ -77,7 +77,7 @@ class Plan:
         results: dict[str, Tensor | Sparse] = {}
         remaining = iter(buffers)
         for name, output in self.outputs.items():
-            if isinstance(output, SparseVar):
+            if isinstance(output, SparseSlots):
                 rows = next(remaining)
                 count = len(rows) // ITEM_SIZES[output.rows.dtype]
                 values = Tensor(output.dtype, (count, *output.shape[1:]), next(remaining))
@@ -92,17 +92,19 @@ class Plan:
         return {binding.variables[feed] for feed in self.updated}
 
     def _place(self, step: int) -> str:
-        return place_of(self.recipe.steps[step].op, None if self.recipe.outputs is None else step)
+        return place_of(
+            self.plan_key.steps[step].op, None if self.plan_key.outputs is None else step
+        )
 
 
-def parts_of(operand: Operand) -> tuple[Var, ...]:
-    return (operand.rows, operand.values) if isinstance(operand, SparseVar) else (operand,)
+def parts_of(operand: Slots) -> tuple[Slot, ...]:
+    return (operand.rows, operand.values) if isinstance(operand, SparseSlots) else (operand,)
 
 
-def shape_in(binding: Binding, output: Var) -> tuple[int, ...]:
+def shape_in(binding: Binding, output: Slot) -> tuple[int, ...]:
     """A ragged dense result has as many rows as the call's one ragged input."""
     return (*binding.rows.values(), *output.shape[1:]) if output.ragged else output.shape
 
 
-def bytes_in(binding: Binding, output: Var) -> int:
+def bytes_in(binding: Binding, output: Slot) -> int:
     return math.prod(shape_in(binding, output)) * ITEM_SIZES[output.dtype]

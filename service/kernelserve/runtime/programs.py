@@ -12,7 +12,7 @@ from kernelserve_client._wire import brief
 
 from . import literals
 from .binding import Binding, find_operator
-from .key import Recipe, RecipeStep, Source, SparseFeeds, Steps, place_of
+from .key import KeyStep, PlanKey, Source, SparseFeeds, Steps, place_of
 
 
 class BoundProgram:
@@ -31,7 +31,7 @@ class BoundProgram:
         self._fixed = tuple(fixed.items())
         self._steps = Steps(map(self._step, range(len(program.steps))))
 
-    def bind(self, inputs: Mapping[str, Any], outputs: Sequence[str]) -> tuple[Binding, Recipe]:
+    def bind(self, inputs: Mapping[str, Any], outputs: Sequence[str]) -> tuple[Binding, PlanKey]:
         binding, signature = self._binding.copy(), self.program.signature
         sources: dict[str, Source] = {}
         for name in sorted(inputs):
@@ -49,9 +49,9 @@ class BoundProgram:
             _match(name, declared, *_form(binding, sources[name]), dims)
         named = (*self._fixed, *sources.items())
         feeds = tuple(binding.feeds)
-        return binding, Recipe(feeds, self._steps, named, tuple(outputs), tuple(dims.items()))
+        return binding, PlanKey(feeds, self._steps, named, tuple(outputs), tuple(dims.items()))
 
-    def _step(self, index: int) -> RecipeStep:
+    def _step(self, index: int) -> KeyStep:
         step = self.program.steps[index]
         try:
             operator = find_operator(step.op)

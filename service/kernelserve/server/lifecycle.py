@@ -19,7 +19,7 @@ from kernelserve import __version__
 from kernelserve.api.app import App
 from kernelserve.api.service import Phase, Service
 from kernelserve.errors import ServiceError, StartupError
-from kernelserve.formats.requests import Plan, read_warmup_file
+from kernelserve.formats.requests import Warmup, read_warmup_file
 from kernelserve.runtime.engine import Engine
 from kernelserve.settings import Settings
 
@@ -53,7 +53,7 @@ def _logging_hangups() -> Iterator[None]:
 
 async def _run(
     settings: Settings,
-    plans: list[Plan],
+    plans: list[Warmup],
     tcp: socket.socket,
     unix: socket.socket | None,
     tls: ssl.SSLContext | None,
@@ -96,7 +96,7 @@ async def _run(
     _log.info("stopped")
 
 
-async def _warm_up(service: Service, plans: list[Plan], stop: asyncio.Event) -> None:
+async def _warm_up(service: Service, plans: list[Warmup], stop: asyncio.Event) -> None:
     try:
         await service.engine.start(plans)
     except ServiceError as error:

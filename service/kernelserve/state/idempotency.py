@@ -65,7 +65,7 @@ class _Record:
     roster: _Roster | None = None
 
 
-class Ledger:
+class AppliedWrites:
     def __init__(self, max_output_bytes: int = 64 << 20) -> None:
         self._max_output_bytes = max_output_bytes
         self._records: OrderedDict[int, _Record] = OrderedDict()  # by the key's digest
