@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypedDict
 
-from kernelserve_client._values import Sparse, Tensor, Value
+from kernelserve.wire import Sparse, Tensor, Value
 
 
 @dataclass(slots=True)

@@ -8,11 +8,11 @@ from typing import Any
 
 import msgspec
 
+from kernelserve import wire
 from kernelserve.errors import ServiceError, unknown_name
 from kernelserve.formats import requests
 from kernelserve.messages import Call, ModelRun, Result, Run
 from kernelserve.ops import OPERATORS
-from kernelserve_client import _wire
 
 from . import encoding
 from .metrics import PHASES
@@ -63,7 +63,7 @@ async def _encode(exchange: Exchange, result: Result, decoded: int) -> Reply:
     # The timing covers the encoding, so it is encoded last, in place of this null.
     document["timing"] = None
     if exchange.reply_as is encoding.MSGPACK:
-        buffers = _wire.pack(document)
+        buffers = wire.pack(document)
         timing, header = close_timing(exchange, result, decoded, executed)
         buffers[-1] = bytes(buffers[-1][:-1]) + msgspec.msgpack.encode(timing)
     else:

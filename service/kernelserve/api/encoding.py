@@ -11,11 +11,11 @@ from collections.abc import Callable, Container, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
+from kernelserve import wire
 from kernelserve.errors import ServiceError
 from kernelserve.messages import Extent
 from kernelserve.settings import Settings
-from kernelserve_client import _wire
-from kernelserve_client._values import ITEM_SIZES, Sparse, Tensor
+from kernelserve.wire import ITEM_SIZES, Sparse, Tensor
 
 T = TypeVar("T")
 Body = bytes | memoryview
@@ -61,7 +61,7 @@ async def decode(body: Body, sent_as: bytes, settings: Settings, read: Callable[
     if len(body) <= min(_FEW_BYTES, settings.max_list_entries):
         return read(_load(body, sent_as, settings.max_nesting))
     is_quick = sent_as is MSGPACK and len(body) <= MANY_BYTES
-    if is_quick and (outlined := _wire.outline(body, few)).entries <= few:
+    if is_quick and (outlined := wire.outline(body, few)).entries <= few:
         return read(_load(body, sent_as, settings.max_nesting, outlined))
     return await off_the_loop(lambda: read(_load_counted(body, sent_as, settings)))
 
@@ -71,13 +71,13 @@ def off_the_loop(work: Callable[[], T]) -> asyncio.Future[T]:
 
 
 def _load(
-    body: Body, sent_as: bytes, max_nesting: int, outlined: _wire.Outline | None = None
+    body: Body, sent_as: bytes, max_nesting: int, outlined: wire.Outline | None = None
 ) -> Any:
     if not body:
         raise ServiceError("unreadable", "the body is empty")
     try:
         document = _parse(body, sent_as, max_nesting, outlined)
-    except _wire.Unreadable as error:
+    except wire.Unreadable as error:
         raise ServiceError("unreadable", f"{error}{_hint(body[0], sent_as)}") from None
 
     level = [document]  # get_referents gives the children of all its containers at C's speed
@@ -89,11 +89,11 @@ def _load(
 
 
 def _parse(
-    body: Body, sent_as: bytes, max_nesting: int, outlined: _wire.Outline | None = None
+    body: Body, sent_as: bytes, max_nesting: int, outlined: wire.Outline | None = None
 ) -> Any:
     try:
-        return _wire.unpack(body, outlined) if sent_as is MSGPACK else _wire.load_json(body)
-    except _wire.TooLarge:
+        return wire.unpack(body, outlined) if sent_as is MSGPACK else wire.load_json(body)
+    except wire.TooLarge:
         raise _too_deep(max_nesting) from None
 
 
@@ -101,9 +101,9 @@ def _load_counted(body: Body, sent_as: bytes, settings: Settings) -> Any:
     """Count before building: a byte of body can become sixty bytes of Python objects."""
     limit, outlined = settings.max_list_entries, None
     if sent_as is MSGPACK:
-        with contextlib.suppress(_wire.Unreadable):  # refuse endless nesting without a long count
+        with contextlib.suppress(wire.Unreadable):  # refuse endless nesting without a long count
             _parse(bytes(body[: 1 << 16]), MSGPACK, settings.max_nesting)
-        outlined = _wire.outline(body, limit)
+        outlined = wire.outline(body, limit)
         entries = outlined.entries
     else:
         blocks = (bytes(body[at : at + _FEW_BYTES]) for at in range(0, len(body), _FEW_BYTES))
@@ -134,7 +134,7 @@ def check_msgpack(extents: Sequence[Extent]) -> None:
         if elements * ITEM_SIZES[dtype] >= 1 << 32:
             raise ServiceError(
                 "too_large",
-                f"{_wire.brief(name)} has {elements:,} {dtype} elements, and msgpack carries less "
+                f"{wire.brief(name)} has {elements:,} {dtype} elements, and msgpack carries less "
                 "than 4 GiB in one tensor. Ask for it in slices.",
             )
 
@@ -160,5 +160,5 @@ async def dump_json(document: object, values: Iterable[Tensor | Sparse]) -> list
     parts = ((each.rows, each.values) if isinstance(each, Sparse) else (each,) for each in values)
     elements = sum(math.prod(t.shape) for part in parts for t in part if isinstance(t, Tensor))
     if elements <= _MANY_ENTRIES:
-        return _wire.json_pieces(document)
-    return await off_the_loop(lambda: _wire.json_pieces(document))
+        return wire.json_pieces(document)
+    return await off_the_loop(lambda: wire.json_pieces(document))

@@ -16,9 +16,9 @@ import xxhash
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from kernelserve import wire
 from kernelserve.errors import ServiceError
 from kernelserve.messages import Caller, Extent
-from kernelserve_client import _wire
 
 from . import encoding
 from .bodies import read_body
@@ -133,7 +133,7 @@ class Exchange:
     def reply(self, document: object, *headers: Header, status: int = 200) -> Reply:
         """`document` in the format that the caller wants."""
         as_msgpack = self.reply_as is MSGPACK
-        buffers = _wire.pack(document) if as_msgpack else _wire.json_pieces(document)
+        buffers = wire.pack(document) if as_msgpack else wire.json_pieces(document)
         return Reply(self.reply_as, buffers, *headers, status=status)
 
     async def attempt(self, answer: Awaitable[Reply]) -> Reply:
@@ -158,7 +158,7 @@ class Exchange:
             headers += ((b"retry-after", b"1"),)
         message = error.message[:2000]
         if self.scope["path"].startswith("/v2"):
-            body = _wire.dump_json({"error": message})
+            body = wire.dump_json({"error": message})
             return Reply(encoding.JSON, [body], *headers, status=error.status)
         described = {"code": error.code, "message": message, **error.details}
         return self.reply({"error": described}, *headers, status=error.status)

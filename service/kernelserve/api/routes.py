@@ -15,11 +15,10 @@ from fastapi_offline import FastAPIOffline
 from starlette.exceptions import HTTPException
 from starlette.routing import compile_path
 
-from kernelserve import __version__
+from kernelserve import __version__, wire
 from kernelserve.errors import ServiceError
 from kernelserve.formats import requests
 from kernelserve.ops import OPERATORS, describe
-from kernelserve_client import _wire
 
 from . import compute, encoding, metrics, openapi, v2, v2_models
 from .request import SCOPE_KEY, Exchange, Reply
@@ -84,7 +83,7 @@ async def _put_tensor(exchange: Exchange, name: str | None = None) -> Reply:
 @_route("GET", "/v1/tensors/{name:path}")
 async def _get_tensor(exchange: Exchange, name: str) -> Reply:
     tensor, stored = await exchange.service.engine.get(name, exchange.caller())
-    document = _wire.Annotated(tensor, {"name": stored["name"], **_stamp(stored)})
+    document = wire.Annotated(tensor, {"name": stored["name"], **_stamp(stored)})
     if exchange.reply_as is encoding.MSGPACK:
         return exchange.reply(document)
     return Reply(encoding.JSON, await encoding.dump_json(document, [tensor]))

@@ -5,8 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from kernelserve.ir.operator import Attr, Input, Operator
-from kernelserve_client._values import ITEM_SIZES
-from kernelserve_client._wire import NON_FINITE
+from kernelserve.wire import ITEM_SIZES, NON_FINITE
 
 from .metrics import PHASES
 from .v2_models import DATATYPES

@@ -10,14 +10,13 @@ from functools import partial
 from time import perf_counter_ns
 from typing import Any
 
+from kernelserve import wire
 from kernelserve.errors import ServiceError
 from kernelserve.formats import requests
 from kernelserve.formats.requests import invalid, read_fields
 from kernelserve.messages import Call, Extent, ModelRun, Result
 from kernelserve.ops import OPERATORS
-from kernelserve_client import _wire
-from kernelserve_client._values import Sparse, Tensor
-from kernelserve_client._wire import brief
+from kernelserve.wire import Sparse, Tensor, brief
 
 from . import encoding
 from .compute import close_timing, finish_json
@@ -96,7 +95,7 @@ class _BinaryData:
 
     def take(self, size: Any) -> memoryview:
         if type(size) is not int or not 0 <= size <= self.left:
-            raise _wire.WireError(
+            raise wire.WireError(
                 f"binary_data_size is {brief(size)}, but {self.left} bytes of binary data are left "
                 "after Inference-Header-Content-Length and the earlier inputs"
             )
@@ -159,11 +158,11 @@ def _read_input(entry: dict[str, Any], binary: _BinaryData) -> Tensor:
         dtype, data = entry.get("datatype"), entry.get("data")
         if size is not None:
             if data is not None:
-                raise _wire.WireError("it has both data and binary_data_size")
+                raise wire.WireError("it has both data and binary_data_size")
             data = binary.take(size)
-        elif _wire.parse_dtype(dtype)[0] == "bfloat16":
-            raise _wire.WireError("BF16 must be sent as binary data")
-        return _wire.read_tensor({"dtype": dtype, "shape": entry.get("shape"), "data": data})
+        elif wire.parse_dtype(dtype)[0] == "bfloat16":
+            raise wire.WireError("BF16 must be sent as binary data")
+        return wire.read_tensor({"dtype": dtype, "shape": entry.get("shape"), "data": data})
 
     place = f"input {brief(entry['name'])}"
     return requests.checked(place, read, _parameters(entry).get("binary_data_size"))
@@ -196,13 +195,13 @@ def _with_lists(op: str, attrs: dict[str, Any]) -> Iterator[tuple[str, Any]]:
     declared = OPERATORS[op].attr_named
     for name, value in attrs.items():
         takes_list = name in declared and declared[name].kind in ("scale", "axes", "dims")
-        if takes_list and type(value) is str and value not in _wire.NON_FINITE:
+        if takes_list and type(value) is str and value not in wire.NON_FINITE:
             text = value if value.lstrip().startswith("[") else f"[{value}]"
             if len(text) > 1 << 20 or text.count("[") > 1 or "{" in text:
                 raise ServiceError("invalid_attribute", f"{name} must be a short, flat list")
             try:
-                value = _wire.load_json(text.encode())
-            except _wire.WireError:
+                value = wire.load_json(text.encode())
+            except wire.WireError:
                 message = f'{name} must be a list such as "[2, 3]", but is {brief(value)}'
                 raise ServiceError("invalid_attribute", message) from None
         yield name, value
@@ -244,7 +243,7 @@ async def _reply(exchange: Exchange, result: Result, options: ReplyOptions, deco
                 entry["parameters"] = {"binary_data_size": len(tensor.data)}
                 as_binary.append(tensor.data)
             else:
-                entry["data"] = _wire.Elements(tensor)
+                entry["data"] = wire.Elements(tensor)
                 as_text.append(tensor)
             outputs.append(entry)
 

@@ -12,9 +12,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from kernelserve.wire import FLOAT_DTYPES, NUMPY_DTYPES, parse_dtype
 from kernelserve_client import Client, Result
-from kernelserve_client._values import FLOAT_DTYPES
-from kernelserve_client._wire import NUMPY_DTYPES, parse_dtype
 
 DEFAULT_OP = "matmul"
 DEFAULT_INPUTS = [("x", "8x768"), ("y", "768x3072")]

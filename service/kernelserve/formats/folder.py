@@ -25,7 +25,7 @@ from pydantic import (
 
 from kernelserve.errors import StartupError, unknown_name
 from kernelserve.messages import Declared, Model, Program, Step
-from kernelserve_client._values import ITEM_SIZES, Tensor
+from kernelserve.wire import ITEM_SIZES, Tensor
 
 from .tensor_files import TensorFileError, read_tensors, refuse_lfs_pointer
 

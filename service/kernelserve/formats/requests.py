@@ -6,13 +6,12 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any, TypeVar
 
+from kernelserve import wire
 from kernelserve.errors import ServiceError, StartupError, unknown_name
 from kernelserve.messages import Call, Declared, ModelRun, ModelShapes, Program, Run, Step
 from kernelserve.ops import OPERATORS
 from kernelserve.settings import Settings
-from kernelserve_client import _wire
-from kernelserve_client._values import Tensor
-from kernelserve_client._wire import brief
+from kernelserve.wire import Tensor, brief
 
 T = TypeVar("T")
 Warmup = Call | Run | ModelShapes
@@ -80,7 +79,7 @@ def read_stored(document: Any) -> Tensor:
     """The body of an upload."""
     if type(document) in (list, int, float):
         document = {"dtype": "float32", "data": document}
-    return checked("the body", _wire.read_tensor, document)
+    return checked("the body", wire.read_tensor, document)
 
 
 def read_plans(settings: Settings, document: Any) -> list[Warmup]:
@@ -97,8 +96,8 @@ def read_plans(settings: Settings, document: Any) -> list[Warmup]:
 
 def read_warmup_file(settings: Settings, path: Path) -> list[Warmup]:
     try:
-        return read_plans(settings, _wire.load_json(path.read_bytes()))
-    except (OSError, _wire.WireError, ServiceError, RecursionError) as error:
+        return read_plans(settings, wire.load_json(path.read_bytes()))
+    except (OSError, wire.WireError, ServiceError, RecursionError) as error:
         raise StartupError(f"--warmup {path}: {error}".replace("the body", "the file")) from error
 
 
@@ -113,11 +112,11 @@ def read_attrs(op: str, node: Any) -> dict[str, Any]:
             continue
         if declared[name].kind == "dtype":
             try:
-                attrs[name] = _wire.parse_dtype(value)[0]
-            except _wire.WireError as error:
+                attrs[name] = wire.parse_dtype(value)[0]
+            except wire.WireError as error:
                 raise ServiceError("invalid_attribute", f"{name}: {error}") from None
         elif declared[name].kind in ("number", "scale"):
-            attrs[name] = _wire.NON_FINITE.get(value, value)
+            attrs[name] = wire.NON_FINITE.get(value, value)
     return attrs
 
 
@@ -135,7 +134,7 @@ def checked(place: str, read: Callable[[Any], T], node: Any) -> T:
     """`read(node)`, with the codec's complaint as a refusal that names `place`."""
     try:
         return read(node)
-    except _wire.WireError as error:
+    except wire.WireError as error:
         raise _refusal(place, error) from None
 
 
@@ -143,8 +142,8 @@ def invalid(message: str) -> ServiceError:
     return ServiceError("invalid_request", message)
 
 
-def _refusal(place: str, error: _wire.WireError) -> ServiceError:
-    code = "too_large" if isinstance(error, _wire.TooLarge) else "invalid_tensor"
+def _refusal(place: str, error: wire.WireError) -> ServiceError:
+    code = "too_large" if isinstance(error, wire.TooLarge) else "invalid_tensor"
     return ServiceError(code, f"{place}: {error}")
 
 
@@ -167,8 +166,8 @@ def _read_inputs(node: Any, specs: bool = False, names: bool = False) -> dict[st
     inputs = read_map(node, "inputs")
     for name, value in inputs.items():
         try:
-            inputs[name] = _wire.read_value(value, specs=specs, names=names)
-        except _wire.WireError as error:
+            inputs[name] = wire.read_value(value, specs=specs, names=names)
+        except wire.WireError as error:
             raise _refusal(f"input {brief(name)}", error) from None
     return inputs
 
@@ -203,7 +202,7 @@ def _read_declared(name: str, node: Any) -> Declared:
     shape = fields.get("shape")
     if type(shape) is not list or not all(_is_size(n) or (type(n) is str and n) for n in shape):
         raise invalid(f"{place}: shape must list sizes and dimension names, but is {brief(shape)}")
-    return Declared(checked(place, _wire.parse_dtype, fields.get("dtype"))[0], tuple(shape))
+    return Declared(checked(place, wire.parse_dtype, fields.get("dtype"))[0], tuple(shape))
 
 
 def _read_plan(settings: Settings, entry: Any) -> Warmup:

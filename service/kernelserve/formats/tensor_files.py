@@ -9,7 +9,7 @@ import ml_dtypes  # noqa: F401  (teaches NumPy the bfloat16 that safetensors ask
 import numpy as np
 import safetensors
 
-from kernelserve_client._values import Tensor
+from kernelserve.wire import Tensor
 
 _DTYPES = {
     "F32": "float32",

@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 from kernelserve.errors import ServiceError, unknown_name
-from kernelserve_client._values import ITEM_SIZES
+from kernelserve.wire import ITEM_SIZES
 
 from .operator import Attr
 

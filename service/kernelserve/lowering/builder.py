@@ -13,7 +13,7 @@ from kernelserve import _native
 from kernelserve.errors import ServiceError
 from kernelserve.ir import sizes
 from kernelserve.ir.sizes import Size
-from kernelserve_client._values import ITEM_SIZES
+from kernelserve.wire import ITEM_SIZES
 
 Shape: TypeAlias = tuple[int, ...]
 

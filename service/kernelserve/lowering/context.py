@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 from kernelserve.errors import ServiceError, unknown_name
 from kernelserve.ir.operator import Operator
-from kernelserve_client._values import FLOAT_DTYPES
+from kernelserve.wire import FLOAT_DTYPES
 
 from .blocks import cast
 from .builder import PlanBuilder, Shape, Slot, SparseSlots

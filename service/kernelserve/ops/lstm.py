@@ -13,7 +13,7 @@ from kernelserve.lowering.blocks import cast
 from kernelserve.lowering.builder import ELEMENT_WORK, Slot
 from kernelserve.lowering.context import LoweringContext
 from kernelserve.lowering.formula import evaluate
-from kernelserve_client._values import FLOAT_DTYPES
+from kernelserve.wire import FLOAT_DTYPES
 
 from .quantization import BYTE_DTYPES, check_depth, scale_attrs
 

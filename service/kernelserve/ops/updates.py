@@ -20,7 +20,7 @@ from kernelserve.lowering.builder import (
 )
 from kernelserve.lowering.context import LoweringContext, Slots
 from kernelserve.lowering.formula import Formula, evaluate
-from kernelserve_client._values import FLOAT_DTYPES
+from kernelserve.wire import FLOAT_DTYPES
 
 # Sparse rows are sorted, or found in a hash table, through this much bookkeeping for each.
 _ROW_BYTES = 64

@@ -16,8 +16,7 @@ from kernelserve import _native
 from kernelserve.lowering.builder import Slot
 from kernelserve.messages import Result
 from kernelserve.ops import OPERATORS
-from kernelserve_client._values import Tensor
-from kernelserve_client._wire import NUMPY_DTYPES
+from kernelserve.wire import NUMPY_DTYPES, Tensor
 
 from .binding import Binding
 from .buffers import joined

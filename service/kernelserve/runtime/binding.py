@@ -17,7 +17,7 @@ from kernelserve.messages import Call, ModelRun, ModelShapes, Run
 from kernelserve.ops import OPERATORS
 from kernelserve.settings import Settings
 from kernelserve.state.store import Store, Stored, Variable, not_found
-from kernelserve_client._values import Ref, Sparse, Tensor, TensorSpec
+from kernelserve.wire import Ref, Sparse, Tensor, TensorSpec
 
 from . import literals
 from .key import BARE, RAGGED, Feed, KeyStep, PlanKey, Source, SparseFeeds, rows_name

@@ -18,7 +18,7 @@ from kernelserve.messages import Call, Caller, Extent, ModelRun, ModelShapes, Re
 from kernelserve.settings import Settings
 from kernelserve.state.idempotency import AppliedWrites
 from kernelserve.state.store import Store, Variable, is_constant
-from kernelserve_client._values import Tensor
+from kernelserve.wire import Tensor
 
 from .binding import Binding, is_slow_to_bind
 from .budget import Budget

@@ -6,8 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from kernelserve.errors import ServiceError
-from kernelserve_client._values import Tensor
-from kernelserve_client._wire import WireError, read_tensor
+from kernelserve.wire import Tensor, WireError, read_tensor
 
 
 def read(value: Any, *, indices: bool) -> Tensor:

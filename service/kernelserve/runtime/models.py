@@ -10,7 +10,7 @@ from kernelserve.errors import ServiceError
 from kernelserve.lowering.builder import Limits
 from kernelserve.lowering.context import Slots
 from kernelserve.messages import Model, ModelRun, ModelShapes
-from kernelserve_client._values import TensorSpec
+from kernelserve.wire import TensorSpec
 
 from .binding import Binding
 from .key import PlanKey

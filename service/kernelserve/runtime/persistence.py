@@ -17,7 +17,7 @@ from kernelserve.messages import Caller
 from kernelserve.state.checkpoints import CheckpointFolder, SavedVariable, Snapshot
 from kernelserve.state.idempotency import AppliedWrites
 from kernelserve.state.store import Store, Stored
-from kernelserve_client._values import Tensor
+from kernelserve.wire import Tensor
 
 from .scheduler import Scheduler, Task
 

@@ -12,7 +12,7 @@ from kernelserve.lowering.builder import Cost, Limits, Slot, SparseSlots
 from kernelserve.lowering.context import Slots
 from kernelserve.messages import Extent, KernelReport, Result
 from kernelserve.state.store import Variable
-from kernelserve_client._values import ITEM_SIZES, Sparse, Tensor
+from kernelserve.wire import ITEM_SIZES, Sparse, Tensor
 
 from .binding import Binding, Buffer
 from .key import PlanKey, place_of

@@ -9,7 +9,7 @@ from kernelserve.ir import sizes
 from kernelserve.lowering.builder import Limits, PlanBuilder, Slot, SparseSlots
 from kernelserve.lowering.context import LoweringContext, Slots
 from kernelserve.ops import OPERATORS
-from kernelserve_client._wire import brief
+from kernelserve.wire import brief
 
 from .binding import Binding
 from .key import BARE, KeyStep, PlanKey, Source, SparseFeeds, place_of, rows_name

@@ -8,7 +8,7 @@ from typing import Any
 from kernelserve.errors import ServiceError, unknown_name
 from kernelserve.messages import Declared, Program
 from kernelserve.ops import OPERATORS
-from kernelserve_client._wire import brief
+from kernelserve.wire import brief
 
 from . import literals
 from .binding import Binding, find_operator

@@ -26,7 +26,7 @@ from uvicorn.server import ServerState
 from kernelserve.api.extensions import CALLER_GONE, RECEIVE_INTO
 from kernelserve.errors import ServiceError
 from kernelserve.settings import Settings
-from kernelserve_client._wire import dump_json
+from kernelserve.wire import dump_json
 
 from .sockets import fit_send_buffer
 from .stream import Buffer, Stream

@@ -20,7 +20,7 @@ import xxhash
 
 from kernelserve.errors import ServiceError, StartupError
 from kernelserve.formats.tensor_files import TensorFileError, read_tensors, write_tensors
-from kernelserve_client._values import Tensor
+from kernelserve.wire import Tensor
 
 FORMAT_VERSION = 2
 

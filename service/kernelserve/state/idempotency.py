@@ -25,7 +25,7 @@ import xxhash
 
 from kernelserve.errors import ServiceError
 from kernelserve.messages import Caller, Result, Stamp
-from kernelserve_client._values import Sparse, Tensor
+from kernelserve.wire import Sparse, Tensor
 
 _MOST_KEYS = 65536  # about 18 MiB of records
 _MOST_KEYS_SAVED = 4096  # in a checkpoint

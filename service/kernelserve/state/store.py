@@ -12,8 +12,7 @@ from typing import Any
 from kernelserve import _native
 from kernelserve.errors import ServiceError
 from kernelserve.messages import Stamp
-from kernelserve_client._values import CONSTANT_PREFIX, Tensor
-from kernelserve_client._wire import brief, constant_name
+from kernelserve.wire import CONSTANT_PREFIX, Tensor, brief, constant_name
 
 _VARIABLE_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}")
 _CONSTANT_NAME = re.compile(CONSTANT_PREFIX + "[0-9a-f]{64}")
