@@ -3,8 +3,8 @@
 
 #include "bindings/bindings.h"
 #include "core/affinity.h"
+#include "core/executable.h"
 #include "core/onednn.h"
-#include "core/plan.h"
 #include "core/threads.h"
 #include "loops/loops.h"
 
@@ -30,7 +30,7 @@ class Borrowed {
 
 // A plan's inputs: resident tensors, buffers, or None for what a warm-up does not have.
 struct Inputs {
-  Inputs(const Plan& plan, const py::list& objects) {
+  Inputs(const Executable& plan, const py::list& objects) {
     static const py::handle resident_type = py::type::handle_of<Resident>();
     for (const py::handle object : objects) {
       if (py::type::handle_of(object).is(resident_type)) {
@@ -56,7 +56,8 @@ py::buffer_info bytes_of(const Owner& owner, bool readonly) {
   return py::buffer_info(reinterpret_cast<std::uint8_t*>(owner.data()), owner.bytes(), readonly);
 }
 
-py::tuple run_plan(const Plan& plan, const py::list& objects, const Cancellation* cancellation) {
+py::tuple run_plan(const Executable& plan, const py::list& objects,
+                   const Cancellation* cancellation) {
   Inputs inputs(plan, objects);
   Outcome outcome;
   {
@@ -86,22 +87,22 @@ void bind_plan(py::module_& module) {
       .def(py::init())
       .def("request", &Cancellation::request);
 
-  using StepFields = std::tuple<KernelPtr, std::vector<int>, std::vector<int>, int>;
+  using LaunchFields = std::tuple<KernelPtr, std::vector<int>, std::vector<int>, int>;
   using InputFields = std::pair<Index, Index>;
-  py::class_<Plan>(module, "Plan")
+  py::class_<Executable>(module, "Executable")
       .def(py::init([](const std::vector<InputFields>& input_fields,
-                       const std::vector<StepFields>& step_fields, std::vector<int> outputs,
+                       const std::vector<LaunchFields>& step_fields, std::vector<int> outputs,
                        int groups) {
-        std::vector<PlanInput> inputs;
+        std::vector<ExecutableInput> inputs;
         for (const auto& [bytes, alignment] : input_fields) inputs.push_back({bytes, alignment});
         std::vector<Step> steps;
         for (const auto& [kernel, reads, writes, group] : step_fields) {
           steps.push_back({kernel, reads, writes, group});
         }
-        return Plan(std::move(inputs), std::move(steps), std::move(outputs), groups);
+        return Executable(std::move(inputs), std::move(steps), std::move(outputs), groups);
       }))
       .def("run", run_plan)
-      .def("prepare", [](const Plan& plan, const py::list& objects) {
+      .def("prepare", [](const Executable& plan, const py::list& objects) {
         Inputs inputs(plan, objects);
         const py::gil_scoped_release released;
         plan.prepare(std::move(inputs.buffers));

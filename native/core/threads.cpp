@@ -22,7 +22,7 @@ namespace {
 
 // How long a worker stays awake for the next loop. This spans the gap between one caller's
 // requests, which makes them about a tenth faster than sleeping at once does. Longer gains nothing.
-constexpr std::chrono::microseconds kPatience{500};
+constexpr std::chrono::microseconds kSpinTime{500};
 
 // Subnormal numbers can slow an LSTM twentyfold. Returns the mode to restore.
 unsigned flush_subnormals() {
@@ -65,8 +65,8 @@ class Team {
 
   int size() const { return static_cast<int>(shares_.size()); }
 
-  void lead() { leader_.lock(); }
-  void resign() {
+  void lock() { leader_.lock(); }
+  void unlock() {
     watch(nullptr);
     leader_.unlock();
   }
@@ -138,7 +138,7 @@ class Team {
 
   void await_round_after(std::uint64_t round) {
     const auto started = [&] { return state_ / kRound != round; };
-    const auto deadline = std::chrono::steady_clock::now() + kPatience;
+    const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
     spin_until([&] { return started() || std::chrono::steady_clock::now() > deadline; });
     if (started()) return;
     std::unique_lock lock(sleep_mutex_);
@@ -183,10 +183,10 @@ void set_thread_count(int count) {
 
 int thread_count() { return the_team().size(); }
 
-Leadership::Leadership() : float_mode_(flush_subnormals()) { the_team().lead(); }
+TeamLock::TeamLock() : float_mode_(flush_subnormals()) { the_team().lock(); }
 
-Leadership::~Leadership() {
-  the_team().resign();
+TeamLock::~TeamLock() {
+  the_team().unlock();
   restore_float_mode(float_mode_);
 }
 

@@ -16,10 +16,10 @@ void set_thread_count(int count);
 int thread_count();
 
 // Makes this thread the leader until dropped; there is one at a time.
-class Leadership {
+class TeamLock {
  public:
-  Leadership();
-  ~Leadership();
+  TeamLock();
+  ~TeamLock();
 
  private:
   unsigned float_mode_;

@@ -88,7 +88,7 @@ Broadcast::Broadcast(const std::vector<Shape>& operands, const Shape& shape) {
   block[0] = slices_per_block_;
 
   for (const Shape& each : strides) {
-    Operand operand{Case::spread, Shape(each.begin(), each.begin() + cut), each[cut], 1, {}};
+    Reading operand{Case::spread, Shape(each.begin(), each.begin() + cut), each[cut], 1, {}};
     for (auto axis = cut + 1; axis < merged.size(); ++axis) {
       operand.slice_span += (merged[axis] - 1) * each[axis];
     }
@@ -112,23 +112,23 @@ Broadcast::Position Broadcast::locate(Index block) const {
 }
 
 Index Broadcast::offset_of(int operand, const Position& position) const {
-  const Operand& each = operands_[operand];
+  const Reading& each = operands_[operand];
   return strided_offset(position.outer, outer_, each.outer_strides) +
          position.first_slice * each.slice_stride;
 }
 
 // The whole table is applied even for a short last block, since the next block may reuse it.
-void Broadcast::spread(int operand, const Position& position, Source source, float* room,
+void Broadcast::spread(int operand, const Position& position, Source source, float* scratch,
                        float* out) const {
-  const Operand& each = operands_[operand];
-  loops().convert(source, floats(room),
+  const Reading& each = operands_[operand];
+  loops().convert(source, floats(scratch),
                   (position.slices - 1) * each.slice_stride + each.slice_span);
-  loops().shuffle(room, each.shuffles.data(), static_cast<Index>(each.shuffles.size()), out);
+  loops().shuffle(scratch, each.shuffles.data(), static_cast<Index>(each.shuffles.size()), out);
 }
 
 Index Broadcast::held_bytes() const {
   Index bytes = 0;
-  for (const Operand& each : operands_) bytes += 256 + each.shuffles.size() * sizeof(Shuffle);
+  for (const Reading& each : operands_) bytes += 256 + each.shuffles.size() * sizeof(Shuffle);
   return bytes;
 }
 

@@ -12,7 +12,7 @@ namespace kernelserve {
 class Broadcast {
  public:
   static constexpr Index kBlock = 2048;
-  static constexpr Index kRoom = kBlock + 16;  // shuffles read and write whole vectors
+  static constexpr Index kScratch = kBlock + 16;  // shuffles read and write whole vectors
 
   enum class Case { same, repeated, spread };
 
@@ -41,12 +41,13 @@ class Broadcast {
   Index period_of(int operand) const { return operands_[operand].slice_span; }  // if `repeated`
   Index offset_of(int operand, const Position& position) const;
   // Writes the block's worth of a `spread` operand that starts at `source`.
-  void spread(int operand, const Position& position, Source source, float* room, float* out) const;
+  void spread(int operand, const Position& position, Source source, float* scratch,
+              float* out) const;
 
   Index held_bytes() const;
 
  private:
-  struct Operand {
+  struct Reading {
     Case kind;
     Shape outer_strides;
     Index slice_stride, slice_span;
@@ -55,7 +56,7 @@ class Broadcast {
 
   Shape outer_;
   Index slices_, slice_, slices_per_block_, blocks_per_outer_;
-  std::vector<Operand> operands_;
+  std::vector<Reading> operands_;
 };
 
 // An operand's strides within a broadcast: 0 along dimensions of size 1.

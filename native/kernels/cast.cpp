@@ -56,10 +56,10 @@ void cast_span(Source from, Target to, Index count) {
     loops().convert(from, to, count);
   } else if (is_half(from.dtype)) {
     constexpr Index kPiece = 1024;
-    float room[kPiece];
+    float scratch[kPiece];
     for (Index at = 0; at < count; at += kPiece) {
       const Index size = std::min(kPiece, count - at);
-      cast_span(floats(as_floats(from + at, size, room)), to + at, size);
+      cast_span(floats(as_floats(from + at, size, scratch)), to + at, size);
     }
   } else {
     with_type(from.dtype, [&](auto from_type) {

@@ -14,11 +14,11 @@ constexpr Index kBlockElements = 16384;
 
 // One row by our loop. `out` has no data if it is not wanted.
 Moments normalize_row(const Arguments& arguments, Source x, Target out, Index row, Index columns,
-                      float epsilon, float* room) {
+                      float epsilon, float* scratch) {
   const Index at = row * columns;
-  float* result = out.data ? floats_for(out + at, room) : room;
+  float* result = out.data ? floats_for(out + at, scratch) : scratch;
   const Moments moments =
-      loops().layer_norm(as_floats(x + at, columns, room), arguments.floats_or_null(1),
+      loops().layer_norm(as_floats(x + at, columns, scratch), arguments.floats_or_null(1),
                          arguments.floats_or_null(2), result, columns, epsilon);
   if (out.data) store_floats(result, out + at, columns);
   return moments;
@@ -50,15 +50,15 @@ class LayerNorm final : public Kernel {
     const Target mean = arguments.allocate(1, DType::float32, rows_);
     const Target variance = arguments.allocate(2, DType::float32, rows_);
     const Index block = block_rows_ * columns_;
-    const Scratch rooms(block * sizeof(float)), statistics(2 * block_rows_ * sizeof(float));
+    const Scratch scratches(block * sizeof(float)), statistics(2 * block_rows_ * sizeof(float));
     const Scratch scratchpads(std::max(whole_->scratchpad_bytes(), last_->scratchpad_bytes()));
 
     const auto normalize = [&](Index row, int worker) {
       const Index rows = std::min(block_rows_, rows_ - row), at = row * columns_;
-      const Target room{computed_, rooms.of(worker)};
-      if (dtype_ != computed_) loops().convert(x + at, room, rows * columns_);
-      const Source from = dtype_ == computed_ ? x + at : room;
-      const Target to = out.data && out_ == computed_ ? out + at : room;
+      const Target scratch{computed_, scratches.of(worker)};
+      if (dtype_ != computed_) loops().convert(x + at, scratch, rows * columns_);
+      const Source from = dtype_ == computed_ ? x + at : scratch;
+      const Target to = out.data && out_ == computed_ ? out + at : scratch;
       float* unwanted = statistics.of<float>(worker);
       float* means = mean.data ? static_cast<float*>(mean.data) + row : unwanted;
       float* variances =
@@ -71,7 +71,7 @@ class LayerNorm final : public Kernel {
       for (Index each = 0; each < rows; ++each) {
         if (!Moments{means[each], variances[each]}.is_doubtful()) continue;
         const Moments moments = normalize_row(arguments, x, out, row + each, columns_, epsilon_,
-                                              rooms.of<float>(worker));
+                                              scratches.of<float>(worker));
         means[each] = moments.mean;
         variances[each] = moments.variance;
       }
@@ -125,11 +125,11 @@ KernelPtr make_wide_layer_norm(Index rows, Index columns, DType dtype, DType out
     const Target out = arguments.allocate(0, out_dtype, rows * columns);
     const Target mean = arguments.allocate(1, DType::float32, rows);
     const Target variance = arguments.allocate(2, DType::float32, rows);
-    const Scratch rooms(columns * sizeof(float));
+    const Scratch scratches(columns * sizeof(float));
     parallel_for(rows, 2 * columns * kCostPerElement, [&](Index begin, Index end, int worker) {
       for (Index row = begin; row < end; ++row) {
         const Moments moments = normalize_row(arguments, arguments[0].source(dtype), out, row,
-                                              columns, epsilon, rooms.of<float>(worker));
+                                              columns, epsilon, scratches.of<float>(worker));
         if (mean.data) store_floats(&moments.mean, mean + row, 1);
         if (variance.data) store_floats(&moments.variance, variance + row, 1);
       }
@@ -155,17 +155,17 @@ KernelPtr make_layer_norm_grad(Index rows, Index columns, DType dtype, DType gra
   return function_kernel("kernelserve:layer_norm_grad", [=](Arguments& arguments) {
     const Target grad_x = arguments.allocate(0, out, rows * columns);
     const Block partial(parts * 2 * columns * sizeof(float)), totals(2 * columns * sizeof(float));
-    const Scratch rooms(3 * columns * sizeof(float));
+    const Scratch scratches(3 * columns * sizeof(float));
 
-    const auto differentiate = [&](Index part, float* room) {
+    const auto differentiate = [&](Index part, float* scratch) {
       float* sums = partial.data<float>() + part * 2 * columns;
       std::fill_n(sums, 2 * columns, 0.0f);
       for (Index row = part * part_rows; row < std::min(rows, (part + 1) * part_rows); ++row) {
         const Index at = row * columns;
-        float* result = grad_x.data ? floats_for(grad_x + at, room) : room;
+        float* result = grad_x.data ? floats_for(grad_x + at, scratch) : scratch;
         loops().layer_norm_grad(
-            {as_floats(arguments[0].source(dtype) + at, columns, room + columns),
-             as_floats(arguments[1].source(grad_out) + at, columns, room + 2 * columns),
+            {as_floats(arguments[0].source(dtype) + at, columns, scratch + columns),
+             as_floats(arguments[1].source(grad_out) + at, columns, scratch + 2 * columns),
              arguments[2].as<float>(), result, sums, sums + columns},
             columns, epsilon);
         if (grad_x.data) store_floats(result, grad_x + at, columns);
@@ -174,7 +174,7 @@ KernelPtr make_layer_norm_grad(Index rows, Index columns, DType dtype, DType gra
     parallel_for(parts, 4 * part_rows * columns * kCostPerElement,
                  [&](Index begin, Index end, int worker) {
                    for (Index part = begin; part < end; ++part) {
-                     differentiate(part, rooms.of<float>(worker));
+                     differentiate(part, scratches.of<float>(worker));
                    }
                  });
 

@@ -9,7 +9,7 @@ namespace kernelserve {
 namespace {
 
 constexpr int kDeepestStack = 16;
-constexpr Index kRoom = Broadcast::kRoom;
+constexpr Index kScratch = Broadcast::kScratch;
 
 class Map final : public Kernel {
  public:
@@ -24,12 +24,13 @@ class Map final : public Kernel {
     for (const auto& term : formula) {
       const auto* function = std::get_if<Function>(&term);
       depth += !function ? 1 : is_binary(*function) ? -1 : 0;
-      rooms_ = std::max(rooms_, depth);
+      scratches_ = std::max(scratches_, depth);
       cost_ += function && !is_binary(*function) ? 4 * kCostPerElement : kCostPerElement / 2;
     }
-    if (depth != 1 || rooms_ > kDeepestStack) throw std::logic_error("malformed formula");
+    if (depth != 1 || scratches_ > kDeepestStack) throw std::logic_error("malformed formula");
     for (int input = 0; input < static_cast<int>(dtypes.size()); ++input) {
-      spread_room_.push_back(broadcast_.case_of(input) == Broadcast::Case::spread ? rooms_++ : 0);
+      spread_scratch_.push_back(broadcast_.case_of(input) == Broadcast::Case::spread ? scratches_++
+                                                                                     : 0);
     }
     const auto is = [&](int input, Broadcast::Case kind) {
       return broadcast_.case_of(input) == kind;
@@ -42,11 +43,11 @@ class Map final : public Kernel {
 
   const char* run(Arguments& arguments) const override {
     const Target out = arguments.allocate(0, out_, count_);
-    const Scratch scratch((rooms_ + 1) * kRoom * sizeof(float));
+    const Scratch scratches((scratches_ + 1) * kScratch * sizeof(float));
     parallel_for(broadcast_.block_count(), broadcast_.block_size() * cost_,
                  [&](Index begin, Index end, int worker) {
                    if (is_plain_) return evaluate_plain(arguments, begin, end, out);
-                   Workspace workspace{scratch.of<float>(worker), Shape(dtypes_.size(), -1)};
+                   Workspace workspace{scratches.of<float>(worker), Shape(dtypes_.size(), -1)};
                    for (Index block = begin; block < end; ++block) {
                      evaluate(arguments, broadcast_.locate(block), workspace, out);
                    }
@@ -58,25 +59,26 @@ class Map final : public Kernel {
 
  private:
   struct Workspace {
-    float* rooms;       // one for each level of the stack, one for each spread input, a spare
+    float* scratches;   // one for each level of the stack, one for each spread input, a spare
     Shape spread_from;  // the offset that each input was last spread from
 
-    float* room(int index) const { return rooms + index * kRoom; }
+    float* scratch(int index) const { return scratches + index * kScratch; }
   };
 
   Floats load(const Arguments& arguments, int input, const Broadcast::Position& position,
-              Workspace& workspace, float* room) const {
+              Workspace& workspace, float* scratch) const {
     const Index offset = broadcast_.offset_of(input, position);
     const Source source = arguments[input].source(dtypes_[input]) + offset;
     switch (broadcast_.case_of(input)) {
       case Broadcast::Case::same:
-        return {as_floats(source, position.count, room), position.count};
+        return {as_floats(source, position.count, scratch), position.count};
       case Broadcast::Case::repeated:
-        return {as_floats(source, broadcast_.period_of(input), room), broadcast_.period_of(input)};
+        return {as_floats(source, broadcast_.period_of(input), scratch),
+                broadcast_.period_of(input)};
       default:
-        float* spread = workspace.room(spread_room_[input]);
+        float* spread = workspace.scratch(spread_scratch_[input]);
         if (workspace.spread_from[input] != offset) {
-          broadcast_.spread(input, position, source, room, spread);
+          broadcast_.spread(input, position, source, scratch, spread);
           workspace.spread_from[input] = offset;
         }
         return {spread, position.count};
@@ -110,13 +112,13 @@ class Map final : public Kernel {
                 Workspace& workspace, Target out) const {
     const Loops& vector = loops();
     const Target target = out + position.offset;
-    float* const last_room = floats_for(target, workspace.room(0));
+    float* const last_scratch = floats_for(target, workspace.scratch(0));
     Floats stack[kDeepestStack];
     int top = -1;
     for (const auto& term : formula_) {
       if (const int* input = std::get_if<int>(&term)) {
         ++top;
-        stack[top] = load(arguments, *input, position, workspace, workspace.room(top));
+        stack[top] = load(arguments, *input, position, workspace, workspace.scratch(top));
         continue;
       }
       const Function function = std::get<Function>(term);
@@ -124,7 +126,7 @@ class Map final : public Kernel {
       if (is_binary(function)) --top;
       const Floats a = stack[top];
       const Index count = std::max(a.period, b.period);
-      float* result = &term == &formula_.back() ? last_room : workspace.room(top);
+      float* result = &term == &formula_.back() ? last_scratch : workspace.scratch(top);
       if (is_binary(function)) {
         vector.binary(function, out_of_the_way(a, result, count, workspace), b, result, count);
       } else {
@@ -132,20 +134,20 @@ class Map final : public Kernel {
       }
       stack[top] = {result, count};
     }
-    repeat(stack[0], target, position.count, workspace.room(rooms_));
+    repeat(stack[0], target, position.count, workspace.scratch(scratches_));
   }
 
   // A run that repeats must not be overwritten by the result while it is still being read.
   Floats out_of_the_way(Floats a, const float* result, Index count,
                         const Workspace& workspace) const {
     if (a.data != result || a.period == 1 || a.period == count) return a;
-    std::copy_n(a.data, a.period, workspace.room(rooms_));
-    return {workspace.room(rooms_), a.period};
+    std::copy_n(a.data, a.period, workspace.scratch(scratches_));
+    return {workspace.scratch(scratches_), a.period};
   }
 
-  static void repeat(Floats values, Target target, Index count, float* room) {
+  static void repeat(Floats values, Target target, Index count, float* scratch) {
     if (values.period == 1 && count > 1) {
-      float* filled = floats_for(target, room);
+      float* filled = floats_for(target, scratch);
       std::fill_n(filled, count, float{*values.data});
       values = {filled, count};
     }
@@ -161,8 +163,8 @@ class Map final : public Kernel {
   DType out_;
   Index cost_ = 0;
   bool is_plain_;
-  int rooms_ = 0;
-  std::vector<int> spread_room_;
+  int scratches_ = 0;
+  std::vector<int> spread_scratch_;
 };
 
 }  // namespace

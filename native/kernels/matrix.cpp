@@ -87,14 +87,14 @@ void convert_matrix(Source from, Strides strides, Target to, Index to_stride, In
     }
   } else {
     constexpr Index kSide = 64;
-    std::uint64_t room[kSide * kSide];
+    std::uint64_t scratch[kSide * kSide];
     for (Index row = 0; row < rows; row += kSide) {
       for (Index column = 0; column < columns; column += kSide) {
         const Index height = std::min(kSide, rows - row), width = std::min(kSide, columns - column);
-        copy_matrix(from + (row * strides.row + column * strides.column), strides, room, {kSide, 1},
-                    height, width);
-        convert_matrix({from.dtype, room}, {kSide, 1}, to + (row * to_stride + column), to_stride,
-                       height, width);
+        copy_matrix(from + (row * strides.row + column * strides.column), strides, scratch,
+                    {kSide, 1}, height, width);
+        convert_matrix({from.dtype, scratch}, {kSide, 1}, to + (row * to_stride + column),
+                       to_stride, height, width);
       }
     }
   }

@@ -63,9 +63,9 @@ class Panels {
 
   Index panel_bytes() const { return panel_bytes_; }
   Index pack_bytes() const { return source_.matrices * count_ * panel_bytes_; }
-  Index pack_room_bytes() const;
+  Index pack_scratch_bytes() const;
   // Packs one panel. Panels are numbered on from one matrix to the next.
-  void pack(const char* data, Index panel, char* to, char* room, int worker) const;
+  void pack(const char* data, Index panel, char* to, char* scratch, int worker) const;
   std::shared_ptr<Block> pack_all(const char* data) const;
   // The pack kept for a resident tensor; null if it is not one, or is too large.
   std::shared_ptr<Block> resident_pack(const Buffer& buffer) const;

@@ -53,13 +53,13 @@ std::vector<float> Panels::arrange(const float* values, bool repeated) const {
   return arranged;
 }
 
-Index Panels::pack_room_bytes() const {
+Index Panels::pack_scratch_bytes() const {
   return reorder_ ? sums_offset_ + reorder_->scratchpad_bytes() : 0;
 }
 
-void Panels::pack(const char* data, Index panel, char* to, char* room, int worker) const {
+void Panels::pack(const char* data, Index panel, char* to, char* scratch, int worker) const {
   const Source matrix = Source{source_.dtype, data} + panel / count_ * depth_ * columns_;
-  const Target dense{panel_dtype(), reorder_ ? room : to};
+  const Target dense{panel_dtype(), reorder_ ? scratch : to};
   const Index row_stride = spacing_ * width_;
   const bool has_padding = (panel % count_ + 1) * width_ > columns_;
   if (has_padding || packed_depth_ != depth_) {
@@ -78,15 +78,15 @@ void Panels::pack(const char* data, Index panel, char* to, char* room, int worke
     }
     std::memcpy(to + sums_offset_, sums.data(), width_ * sizeof sums[0]);
   }
-  if (reorder_) reorder_->run(worker, {room, to}, room + sums_offset_);
+  if (reorder_) reorder_->run(worker, {scratch, to}, scratch + sums_offset_);
 }
 
 void Panels::fill(const char* data, char* to) const {
-  const Scratch rooms(pack_room_bytes());
+  const Scratch scratches(pack_scratch_bytes());
   parallel_for(source_.matrices * count_, 2 * depth_ * width_ * kCostPerElement,
                [&](Index begin, Index end, int worker) {
                  for (Index panel = begin; panel < end; ++panel) {
-                   pack(data, panel, to + panel * panel_bytes_, rooms.of(worker), worker);
+                   pack(data, panel, to + panel * panel_bytes_, scratches.of(worker), worker);
                  }
                });
 }

@@ -110,7 +110,7 @@ class Product final : public Kernel {
     if (!panels_) return 0;
     const Index workers = std::min<Index>(thread_count(), task_count());
     return (stages_x_ ? x_rows() * panels_->row_bytes() : 0) +
-           workers * (panels_->panel_bytes() + panels_->pack_room_bytes());
+           workers * (panels_->panel_bytes() + panels_->pack_scratch_bytes());
   }
   Index held_bytes() const override { return panels_ ? panels_->held_bytes() : 0; }
 
@@ -153,7 +153,7 @@ class Product final : public Kernel {
 
     const Scratch tiles(tiling_.most_rows() * panels.width() * sizeof(float));
     const Scratch scratchpads(panels.scratchpad_bytes());
-    const Scratch own_panels(pack ? 0 : panels.panel_bytes() + panels.pack_room_bytes());
+    const Scratch own_panels(pack ? 0 : panels.panel_bytes() + panels.pack_scratch_bytes());
     std::vector<Index> panel_held(thread_count(), -1);
     const auto packed_panel = [&](Index panel, int worker) -> const char* {
       if (pack) return pack->data() + panel * panels.panel_bytes();

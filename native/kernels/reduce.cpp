@@ -12,9 +12,9 @@ constexpr Index kPiece = 4096;  // floats that a worker handles at a time
 constexpr Index kLongestChain = 64;
 
 // Narrow rows are summed a piece at a time, and wide ones a strip of columns at a time.
-void sum_part(Source x, Index rows, Index inner, Index columns, float* out, float* room) {
+void sum_part(Source x, Index rows, Index inner, Index columns, float* out, float* scratch) {
   if (rows * inner <= kPiece) {
-    loops().sum_rows(as_floats(x, rows * inner, room), rows, inner, out);
+    loops().sum_rows(as_floats(x, rows * inner, scratch), rows, inner, out);
     return;
   }
   loops().convert(x, floats(out), columns);
@@ -33,12 +33,12 @@ void sum_axis(Source x, Index outer, Index axis, Index inner, float* out) {
 
   const Index cost = (part_rows * std::min(inner, kPiece) + 32) * kCostPerElement;
   parallel_for(outer * parts * strips, cost, [&](Index begin, Index end, int) {
-    float room[kPiece];
+    float scratch[kPiece];
     for (Index task = begin; task < end; ++task) {
       const Index part = task / strips, column = task % strips * kPiece;
       const Index row = part % parts * part_rows;
       sum_part(x + ((part / parts * axis + row) * inner + column), std::min(part_rows, axis - row),
-               inner, std::min(kPiece, inner - column), sums + part * inner + column, room);
+               inner, std::min(kPiece, inner - column), sums + part * inner + column, scratch);
     }
   });
   if (parts > 1) sum_axis(floats(sums), outer, parts, inner, out);
@@ -57,14 +57,14 @@ KernelPtr make_softmax(Index rows, Index columns, DType dtype, DType out_dtype, 
   const Index block_rows = ceil_div(kPiece / 2, columns), block = block_rows * columns;
   return function_kernel("kernelserve:softmax", [=](Arguments& arguments) {
     const Target out = arguments.allocate(0, out_dtype, rows * columns);
-    const Scratch scratch(block * sizeof(float));
+    const Scratch scratches(block * sizeof(float));
     parallel_for(ceil_div(rows, block_rows), 6 * block * kCostPerElement,
                  [&](Index begin, Index end, int worker) {
-                   float* room = scratch.of<float>(worker);
+                   float* scratch = scratches.of<float>(worker);
                    for (Index at = begin * block; at < end * block; at += block) {
                      const Index count = std::min(block, rows * columns - at);
-                     const float* x = as_floats(arguments[0].source(dtype) + at, count, room);
-                     float* result = floats_for(out + at, room);
+                     const float* x = as_floats(arguments[0].source(dtype) + at, count, scratch);
+                     float* result = floats_for(out + at, scratch);
                      loops().softmax(x, result, count / columns, columns, logarithm);
                      store_floats(result, out + at, count);
                    }

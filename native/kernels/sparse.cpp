@@ -67,7 +67,7 @@ class RowGroups {
     if (count() == 0) return;
     const Index cost = ceil_div(entries_.size(), count()) * (2 * width_ + 32) * kCostPerElement;
     parallel_for(count(), cost, [&](Index begin, Index end, int) {
-      float room[kPiece];
+      float scratch[kPiece];
       for (Index group = begin; group < end; ++group) {
         if (group + kLookahead < count()) {
           prefetch(entries_[starts_[group + kLookahead]].values, width_);
@@ -75,19 +75,20 @@ class RowGroups {
         }
         for (Index column = 0; column < width_; column += kPiece) {
           const Index size = std::min(kPiece, width_ - column);
-          use(group, column, sum(group, column, size, room), size);
+          use(group, column, sum(group, column, size, scratch), size);
         }
       }
     });
   }
 
  private:
-  Source sum(Index group, Index column, Index size, float* room) const {
+  Source sum(Index group, Index column, Index size, float* scratch) const {
     const Entry *entry = &entries_[starts_[group]], *end = entries_.data() + starts_[group + 1];
     if (entry + 1 == end) return entry->values + column;
-    loops().convert(entry->values + column, floats(room), size);
-    while (++entry < end) loops().axpy(1, entry->values + column, floats(room), floats(room), size);
-    return floats(room);
+    loops().convert(entry->values + column, floats(scratch), size);
+    while (++entry < end)
+      loops().axpy(1, entry->values + column, floats(scratch), floats(scratch), size);
+    return floats(scratch);
   }
 
   Index width_;

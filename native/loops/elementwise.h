@@ -18,13 +18,13 @@ KERNELSERVE_INLINE void each(Index count, const Body& body) {
   for (Index i = 0; i < count; ++i) body(i);
 }
 
-// Calls body(begin, size, room) on pieces small enough for a buffer on the stack.
+// Calls body(begin, size, scratch) on pieces small enough for a buffer on the stack.
 template <class Body>
 KERNELSERVE_INLINE void in_pieces(Index count, const Body& body) {
   constexpr Index kPiece = 512;
-  alignas(64) float room[2][kPiece];
+  alignas(64) float scratch[2][kPiece];
   for (Index begin = 0; begin < count; begin += kPiece) {
-    body(begin, count - begin < kPiece ? count - begin : kPiece, room);
+    body(begin, count - begin < kPiece ? count - begin : kPiece, scratch);
   }
 }
 
@@ -44,9 +44,9 @@ KERNELSERVE_INLINE void in_pieces(Index count, const Body& body) {
       each(count, [=](Index i) { out[i] = element.narrow(in[i]); });
     });
   } else {
-    in_pieces(count, [=](Index begin, Index size, auto& room) {
-      convert(from + begin, floats(room[0]), size);
-      convert(floats(room[0]), to + begin, size);
+    in_pieces(count, [=](Index begin, Index size, auto& scratch) {
+      convert(from + begin, floats(scratch[0]), size);
+      convert(floats(scratch[0]), to + begin, size);
     });
   }
 }
@@ -180,11 +180,11 @@ void axpy(float alpha, Source x, Source y, Target out, Index count) {
   } else if (is(DType::bfloat16, DType::float32)) {
     axpy_as<BFloat16, Float32>(alpha, x.data, y.data, out.data, count);
   } else {
-    in_pieces(count, [=](Index begin, Index size, auto& room) {
-      convert(x + begin, floats(room[0]), size);
-      convert(y + begin, floats(room[1]), size);
-      axpy_as<Float32, Float32>(alpha, room[0], room[1], room[1], size);
-      convert(floats(room[1]), out + begin, size);
+    in_pieces(count, [=](Index begin, Index size, auto& scratch) {
+      convert(x + begin, floats(scratch[0]), size);
+      convert(y + begin, floats(scratch[1]), size);
+      axpy_as<Float32, Float32>(alpha, scratch[0], scratch[1], scratch[1], size);
+      convert(floats(scratch[1]), out + begin, size);
     });
   }
 }

@@ -78,7 +78,7 @@ struct LstmCell {
   const float* bias;                      // [4 * units]
   const float* peepholes;                 // [3 * units], or null
   float* cell;                            // [rows, units], updated
-  float* planes;                          // room for [4, rows, units]
+  float* planes;                          // scratch for [4, rows, units]
   Index hidden_units;                     // how many of the units are not padding
   Rows<float> hidden;                     // written
   float* const* copies;                   // if not null, a second place for each row of hidden
@@ -136,16 +136,16 @@ struct Loops {
 // The widest loops that this CPU runs, or those that KERNELSERVE_ISA names if they are narrower.
 const Loops& loops();
 
-// The elements as floats: where they are if they are float32, and else widened into `room`.
-KERNELSERVE_INLINE const float* as_floats(Source source, Index count, float* room) {
+// The elements as floats: where they are if they are float32, and else widened into `scratch`.
+KERNELSERVE_INLINE const float* as_floats(Source source, Index count, float* scratch) {
   if (source.dtype == DType::float32) return static_cast<const float*>(source.data);
-  loops().convert(source, floats(room), count);
-  return room;
+  loops().convert(source, floats(scratch), count);
+  return scratch;
 }
 
 // Where to compute floats that are bound for `target`; pass them to store_floats afterwards.
-KERNELSERVE_INLINE float* floats_for(Target target, float* room) {
-  return target.dtype == DType::float32 ? static_cast<float*>(target.data) : room;
+KERNELSERVE_INLINE float* floats_for(Target target, float* scratch) {
+  return target.dtype == DType::float32 ? static_cast<float*>(target.data) : scratch;
 }
 
 KERNELSERVE_INLINE void store_floats(const float* values, Target target, Index count) {

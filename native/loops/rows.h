@@ -73,8 +73,8 @@ KERNELSERVE_INLINE float sum(const float* x, Index count) {
 template <class Term>
 KERNELSERVE_INLINE float sum_of(Index count, const Term& term) {
   double total = 0;
-  in_pieces(count, [&](Index begin, Index size, auto& room) {
-    float* terms = room[0];
+  in_pieces(count, [&](Index begin, Index size, auto& scratch) {
+    float* terms = scratch[0];
     each(size, [=](Index i) { terms[i] = term(begin + i); });
     total += sum(terms, size);
   });

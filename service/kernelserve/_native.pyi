@@ -24,7 +24,7 @@ class Resident:
     def __init__(self, data: memoryview, is_variable: bool, /) -> None: ...
     def __buffer__(self, flags: int, /) -> memoryview: ...
 
-class Plan:
+class Executable:
     def __init__(
         self,
         input_bytes_and_alignments: Sequence[tuple[int, int]],

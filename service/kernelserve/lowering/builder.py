@@ -207,13 +207,13 @@ class PlanBuilder:
         self.emit(partial(_native.cast, var.dtype, var.dtype), [var], [copy])
         return copy
 
-    def finish(self, outputs: Sequence[Slot], groups: int) -> _native.Plan:
+    def finish(self, outputs: Sequence[Slot], groups: int) -> _native.Executable:
         """The plan, whose inputs are the feeds and then the constants."""
         inputs = [*self._vars[: self._feed_count], *self.constants.values()]
         given = [var.slot for var in inputs]
         made = sorted(set(range(len(self._vars))) - set(given))
         place = {slot: index for index, slot in enumerate(given + made)} | {_ABSENT: _ABSENT}
-        return _native.Plan(
+        return _native.Executable(
             [(-1 if var.ragged else var.nbytes, ITEM_SIZES[var.dtype]) for var in inputs],
             [
                 (kernel, [place[slot] for slot in reads], [place[slot] for slot in writes], group)

@@ -20,7 +20,7 @@ from .key import PlanKey, place_of
 
 @dataclass(slots=True, frozen=True)
 class Plan:
-    native: _native.Plan
+    native: _native.Executable
     plan_key: PlanKey
     constants: list[Buffer]
     outputs: dict[str, Slots]

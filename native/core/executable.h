@@ -8,7 +8,7 @@
 
 namespace kernelserve {
 
-struct PlanInput {
+struct ExecutableInput {
   Index bytes;  // negative if it changes from call to call
   Index alignment;
 };
@@ -36,11 +36,11 @@ struct StepFailed : InvalidValue {
   int group;
 };
 
-class Plan {
+class Executable {
  public:
   // The inputs fill the first slots.
-  Plan(std::vector<PlanInput> inputs, std::vector<Step> steps, std::vector<int> outputs,
-       int group_count);
+  Executable(std::vector<ExecutableInput> inputs, std::vector<Step> steps, std::vector<int> outputs,
+             int group_count);
 
   // A caller's bytes as an input: where they are, or a copy if they are misaligned.
   Buffer adopt(std::size_t input, const char* data, Index bytes) const;
@@ -53,7 +53,7 @@ class Plan {
  private:
   void pack_weights(std::vector<Buffer>& slots) const;
 
-  std::vector<PlanInput> inputs_;
+  std::vector<ExecutableInput> inputs_;
   std::vector<Step> steps_;
   std::vector<int> outputs_;
   int group_count_;

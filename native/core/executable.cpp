@@ -1,4 +1,4 @@
-#include "core/plan.h"
+#include "core/executable.h"
 
 #include <chrono>
 #include <string_view>
@@ -36,8 +36,8 @@ void mention(std::string& list, std::string_view names) {
 
 }  // namespace
 
-Plan::Plan(std::vector<PlanInput> inputs, std::vector<Step> steps, std::vector<int> outputs,
-           int group_count)
+Executable::Executable(std::vector<ExecutableInput> inputs, std::vector<Step> steps,
+                       std::vector<int> outputs, int group_count)
     : inputs_(std::move(inputs)),
       steps_(std::move(steps)),
       outputs_(std::move(outputs)),
@@ -60,12 +60,12 @@ Plan::Plan(std::vector<PlanInput> inputs, std::vector<Step> steps, std::vector<i
   }
 }
 
-Buffer Plan::adopt(std::size_t input, const char* data, Index bytes) const {
+Buffer Executable::adopt(std::size_t input, const char* data, Index bytes) const {
   const bool aligned = reinterpret_cast<std::uintptr_t>(data) % inputs_.at(input).alignment == 0;
   return aligned ? Buffer{data, bytes, nullptr, nullptr} : Buffer::copy_of(data, bytes);
 }
 
-void Plan::pack_weights(std::vector<Buffer>& slots) const {
+void Executable::pack_weights(std::vector<Buffer>& slots) const {
   if (slots.size() != inputs_.size()) throw std::logic_error("wrong number of inputs");
   for (std::size_t slot = 0; slot < slots.size(); ++slot) {
     if (slots[slot].data && inputs_[slot].bytes >= 0 && slots[slot].bytes != inputs_[slot].bytes) {
@@ -77,14 +77,14 @@ void Plan::pack_weights(std::vector<Buffer>& slots) const {
   for (const Step& step : steps_) step.kernel->prepare({slots, step.inputs, step.outputs});
 }
 
-void Plan::prepare(std::vector<Buffer> slots) const {
-  const Leadership leadership;
+void Executable::prepare(std::vector<Buffer> slots) const {
+  const TeamLock team_lock;
   const SingleThreaded single_threaded;
   pack_weights(slots);
 }
 
-Outcome Plan::run(std::vector<Buffer> slots, const Cancellation* cancellation) const {
-  const Leadership leadership;
+Outcome Executable::run(std::vector<Buffer> slots, const Cancellation* cancellation) const {
+  const TeamLock team_lock;
   watch(cancellation);
   const SingleThreaded single_threaded;
   Outcome outcome;
