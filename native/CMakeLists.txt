@@ -17,7 +17,7 @@ find_package(OpenMP REQUIRED)
 find_package(Threads REQUIRED)
 
 include_directories(.)
-add_compile_options(-Wall -Wextra -Wshadow)
+add_compile_options(-Wall -Wextra -Wshadow -Werror=switch)
 if(KERNELSERVE_WERROR)
   add_compile_options(-Werror)
 endif()

@@ -17,21 +17,10 @@ constexpr std::array kNames<DType>{"float32", "bfloat16", "float16", "float64", 
                                    "uint8",   "int32",    "int64",   "bool"};
 template <>
 constexpr std::array kNames<SequenceLayout>{"packed", "time_major", "batch_major"};
+#define KERNELSERVE_QUOTED(name, operands) #name,
 template <>
-constexpr std::array kNames<Function>{"identity",    "relu",
-                                      "gelu",        "gelu_tanh",
-                                      "tanh",        "sigmoid",
-                                      "swish",       "exp",
-                                      "log",         "sqrt",
-                                      "softplus",    "round",
-                                      "gelu_slope",  "gelu_tanh_slope",
-                                      "tanh_slope",  "sigmoid_slope",
-                                      "swish_slope", "add",
-                                      "subtract",    "multiply",
-                                      "divide",      "maximum",
-                                      "minimum",     "greater",
-                                      "keep"};
-static_assert(kNames<Function>.size() == static_cast<std::size_t>(Function::keep) + 1);
+constexpr std::array kNames<Function>{KERNELSERVE_FUNCTIONS(KERNELSERVE_QUOTED)};
+#undef KERNELSERVE_QUOTED
 
 template <class Enum>
 struct NameCaster {
@@ -68,12 +57,18 @@ void bind_kernels(py::module_& module) {
       .def_property_readonly("scratch_bytes", &Kernel::scratch_bytes)
       .def_property_readonly("held_bytes", &Kernel::held_bytes);
 
-  module.def("map", make_map);
+  module.def("map",
+             [](const std::vector<Instruction>& instructions, const std::vector<Int64>& integers,
+                bool exact, const std::vector<DType>& dtypes, const std::vector<Shape>& shapes,
+                const Shape& shape, DType out) {
+               return make_map({instructions, integers, exact}, dtypes, shapes, shape, out);
+             });
   module.def("cast", make_cast);
   module.def("gather", make_gather);
   module.def("one_hot", make_one_hot);
   module.def("check_rows", make_check_rows);
-  module.def("sum", make_sum);
+  module.def("reduce", make_reduce);
+  module.def("wide_sum", make_wide_sum);
   module.def("softmax", make_softmax);
   module.def("layer_norm", make_layer_norm);
   module.def("layer_norm_grad", make_layer_norm_grad);
@@ -90,13 +85,17 @@ void bind_kernels(py::module_& module) {
   });
 
   using FactorFields = std::tuple<DType, Shape, bool>;
+  const auto factor = [](const FactorFields& fields) {
+    return std::apply([](const auto&... each) { return Factor{each...}; }, fields);
+  };
+  module.def("wide_product", [=](const FactorFields& x, const FactorFields& y, Index rows,
+                                 Index depth, Index columns, DType out) {
+    return make_wide_product({factor(x), factor(y), rows, depth, columns, false}, out);
+  });
   module.def(
       "product",
-      [](const FactorFields& x, const FactorFields& y, Index rows, Index depth, Index columns,
-         bool y_may_be_resident, Function activation, DType residual, DType out) {
-        const auto factor = [](const FactorFields& fields) {
-          return std::apply([](const auto&... each) { return Factor{each...}; }, fields);
-        };
+      [=](const FactorFields& x, const FactorFields& y, Index rows, Index depth, Index columns,
+          bool y_may_be_resident, Function activation, DType residual, DType out) {
         return make_product({factor(x), factor(y), rows, depth, columns, y_may_be_resident},
                             activation, residual, out);
       },

@@ -7,6 +7,7 @@
 namespace kernelserve {
 
 using Index = std::int64_t;
+using Int64 = std::int64_t;  // as an element
 
 enum class DType { float32, bfloat16, float16, float64, int8, uint8, int32, int64, boolean };
 
@@ -18,6 +19,8 @@ KERNELSERVE_INLINE Index item_size(DType dtype) {
   constexpr Index sizes[] = {4, 2, 2, 8, 1, 1, 4, 8, 1};
   return sizes[static_cast<int>(dtype)];
 }
+
+KERNELSERVE_INLINE bool is_float(DType dtype) { return dtype <= DType::float64; }
 
 KERNELSERVE_INLINE Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
 KERNELSERVE_INLINE Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "kernels/numbers.h"
+
 namespace kernelserve {
 namespace {
 
@@ -118,13 +120,17 @@ Index Broadcast::offset_of(int operand, const Position& position) const {
 }
 
 // The whole table is applied even for a short last block, since the next block may reuse it.
-void Broadcast::spread(int operand, const Position& position, Source source, float* scratch,
-                       float* out) const {
+template <class T>
+void Broadcast::spread(int operand, const Position& position, Source source, T* scratch,
+                       T* out) const {
   const Reading& each = operands_[operand];
-  loops().convert(source, floats(scratch),
-                  (position.slices - 1) * each.slice_stride + each.slice_span);
-  loops().shuffle(scratch, each.shuffles.data(), static_cast<Index>(each.shuffles.size()), out);
+  const NumberLoops<T>& vector = loops_for<T>();
+  vector.convert(source, {kDType<T>, scratch},
+                 (position.slices - 1) * each.slice_stride + each.slice_span);
+  vector.shuffle(scratch, each.shuffles.data(), static_cast<Index>(each.shuffles.size()), out);
 }
+template void Broadcast::spread(int, const Position&, Source, float*, float*) const;
+template void Broadcast::spread(int, const Position&, Source, Int64*, Int64*) const;
 
 Index Broadcast::held_bytes() const {
   Index bytes = 0;

@@ -41,8 +41,8 @@ class Broadcast {
   Index period_of(int operand) const { return operands_[operand].slice_span; }  // if `repeated`
   Index offset_of(int operand, const Position& position) const;
   // Writes the block's worth of a `spread` operand that starts at `source`.
-  void spread(int operand, const Position& position, Source source, float* scratch,
-              float* out) const;
+  template <class T>
+  void spread(int operand, const Position& position, Source source, T* scratch, T* out) const;
 
   Index held_bytes() const;
 

@@ -30,8 +30,11 @@ void with_type(DType dtype, const Body& body) {
       return body(std::int64_t{});
     case DType::boolean:
       return body(Flag{});
-    default:
+    case DType::float32:
       return body(float{});
+    case DType::bfloat16:
+    case DType::float16:
+      throw std::logic_error("halves are widened first");
   }
 }
 

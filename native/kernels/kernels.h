@@ -4,7 +4,7 @@
 
 #include <array>
 #include <optional>
-#include <variant>
+#include <utility>
 #include <vector>
 
 #include "core/kernel.h"
@@ -20,9 +20,15 @@ inline Index element_count(const Shape& shape) {
   return count;
 }
 
-// An elementwise formula in postfix order: a number loads that input, a function applies itself.
+// An elementwise formula. Its values are numbered: the inputs, then `integers`, then the result of
+// each instruction, which applies a function to earlier values. The last value is the output.
+using Instruction = std::pair<Function, std::vector<int>>;
+struct Formula {
+  std::vector<Instruction> instructions;
+  std::vector<Int64> integers;
+  bool exact;  // computed in int64, and not in float32
+};
 // Every input's shape has the output's rank, with 1 where it is broadcast.
-using Formula = std::vector<std::variant<int, Function>>;
 KernelPtr make_map(const Formula& formula, const std::vector<DType>& dtypes,
                    const std::vector<Shape>& shapes, const Shape& shape, DType out);
 
@@ -47,8 +53,12 @@ KernelPtr make_one_hot(Index classes);
 // Refuses indices outside [0, height), which it calls `what`. No output.
 KernelPtr make_check_rows(const std::string& what, Index height);
 
-// [outer, axis, inner] -> float32 [outer, inner].
-KernelPtr make_sum(Index outer, Index axis, Index inner, DType dtype);
+// [outer, axis, inner] -> [outer, inner], by a function that loops/folds.h lists. The result is
+// int64 if `exact`, and else float32.
+KernelPtr make_reduce(Function function, Index outer, Index axis, Index inner, DType dtype,
+                      bool exact);
+// The same for a sum of int64s, which saturates only if the total does not fit.
+KernelPtr make_wide_sum(Index outer, Index axis, Index inner);
 KernelPtr make_softmax(Index rows, Index columns, DType dtype, DType out, bool logarithm);
 
 // x, scale?, bias? -> out?, mean?, variance?
@@ -70,8 +80,11 @@ struct ProductShape {
   bool y_may_be_resident;
 };
 // x, y, bias?, residual?, x_scale?, x_zero_point?, y_scale?, y_zero_point? -> out
-// bias is float32 [columns]; residual is shaped like the output.
+// bias is float32 [columns]; residual is shaped like the output. An 8-bit x needs an 8-bit y,
+// whose scale and zero point may be one for each column.
 KernelPtr make_product(const ProductShape& shape, Function activation, DType residual, DType out);
+// int64 x, int64 y -> out, which saturates only if a total does not fit.
+KernelPtr make_wide_product(const ProductShape& shape, DType out);
 
 enum class SequenceLayout { packed, time_major, batch_major };
 struct LstmShape {

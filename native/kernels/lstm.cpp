@@ -288,7 +288,7 @@ class Pass {
   const float x_zero_point_ = arguments_.scalar_or(kXZeroPoint, 0);
   const Quantization quantization_ = layer_.from_hidden.quantization(
       x_scale_, x_zero_point_, arguments_.has(kWeightScale) ? &arguments_[kWeightScale] : nullptr,
-      0);
+      nullptr);
 
   const Block staged_x_{layer_.chunk_rows * layer_.from_input.row_bytes()};
   const Block input_sums_{layer_.chunk_rows * panels_ * width_ * 4};

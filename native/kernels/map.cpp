@@ -1,53 +1,62 @@
-// Elementwise formulas over any broadcast, evaluated a block at a time in float32.
+// Elementwise formulas over any broadcast, evaluated a block at a time in float32 or in int64.
 //
 // oneDNN's binary primitive is not used: it falls to a reference kernel for most broadcasts, and
 // its maximum, minimum and exp lose NaN.
+#include <utility>
+
 #include "core/threads.h"
 #include "kernels/broadcast.h"
+#include "kernels/numbers.h"
+#include "kernels/schedule.h"
 
 namespace kernelserve {
 namespace {
 
-constexpr int kDeepestStack = 16;
+using namespace formula;
+
 constexpr Index kScratch = Broadcast::kScratch;
 
+template <class T>
 class Map final : public Kernel {
  public:
   Map(const Formula& formula, const std::vector<DType>& dtypes, const std::vector<Shape>& shapes,
       const Shape& shape, DType out)
-      : formula_(formula),
+      : instructions_(formula.instructions),
+        literals_(formula.integers.begin(), formula.integers.end()),
         dtypes_(dtypes),
         broadcast_(shapes, shape),
         count_(element_count(shape)),
         out_(out) {
-    int depth = 0;
-    for (const auto& term : formula) {
-      const auto* function = std::get_if<Function>(&term);
-      depth += !function ? 1 : is_binary(*function) ? -1 : 0;
-      scratches_ = std::max(scratches_, depth);
-      cost_ += function && !is_binary(*function) ? 4 * kCostPerElement : kCostPerElement / 2;
+    check();
+    std::vector<bool> repeats;
+    for (int input = 0; input < inputs(); ++input) {
+      repeats.push_back(broadcast_.case_of(input) == Broadcast::Case::repeated);
     }
-    if (depth != 1 || scratches_ > kDeepestStack) throw std::logic_error("malformed formula");
-    for (int input = 0; input < static_cast<int>(dtypes.size()); ++input) {
-      spread_scratch_.push_back(broadcast_.case_of(input) == Broadcast::Case::spread ? scratches_++
-                                                                                     : 0);
+    Schedule schedule(formula, repeats);
+    tasks_ = std::move(schedule.tasks);
+    scratches_ = schedule.scratches;
+    cost_ = (inputs() + literals_.size()) * kCostPerElement / 2;
+    for (const auto& [function, operands] : instructions_) {
+      cost_ += kIsExact<T> || operands.size() == 1 ? 4 * kCostPerElement : kCostPerElement / 2;
     }
-    const auto is = [&](int input, Broadcast::Case kind) {
-      return broadcast_.case_of(input) == kind;
-    };
-    is_plain_ = formula.size() == 3 && dtypes == std::vector(2, DType::float32) &&
-                out == DType::float32 && !is(0, Broadcast::Case::spread) &&
-                !is(1, Broadcast::Case::spread) &&
-                (is(0, Broadcast::Case::same) || is(1, Broadcast::Case::same));
+    bool any_spread = false, any_same = false;
+    for (int input = 0; input < inputs(); ++input) {
+      const bool is_spread = broadcast_.case_of(input) == Broadcast::Case::spread;
+      spread_scratch_.push_back(is_spread ? scratches_++ : kNone);
+      any_spread |= is_spread;
+      any_same |= broadcast_.case_of(input) == Broadcast::Case::same;
+    }
+    is_plain_ = instructions_.size() == 1 && instructions_[0].second == std::vector{0, 1} &&
+                dtypes == std::vector(2, kDType<T>) && out == kDType<T> && any_same && !any_spread;
   }
 
   const char* run(Arguments& arguments) const override {
     const Target out = arguments.allocate(0, out_, count_);
-    const Scratch scratches((scratches_ + 1) * kScratch * sizeof(float));
+    const Scratch scratches((scratches_ + 1) * kScratch * sizeof(T));
     parallel_for(broadcast_.block_count(), broadcast_.block_size() * cost_,
                  [&](Index begin, Index end, int worker) {
                    if (is_plain_) return evaluate_plain(arguments, begin, end, out);
-                   Workspace workspace{scratches.of<float>(worker), Shape(dtypes_.size(), -1)};
+                   Workspace workspace = start(scratches.of<T>(worker));
                    for (Index block = begin; block < end; ++block) {
                      evaluate(arguments, broadcast_.locate(block), workspace, out);
                    }
@@ -55,54 +64,88 @@ class Map final : public Kernel {
     return "kernelserve:elementwise";
   }
 
-  Index held_bytes() const override { return broadcast_.held_bytes(); }
+  // Like other kernels' small buffers, the scratches of an ordinary formula go uncounted.
+  Index scratch_bytes() const override {
+    return std::max(scratches_ - 16, 0) * kScratch * sizeof(T) * thread_count();
+  }
+  Index held_bytes() const override { return broadcast_.held_bytes() + 80 * tasks_.size(); }
 
  private:
   struct Workspace {
-    float* scratches;   // one for each level of the stack, one for each spread input, a spare
+    T* scratches;  // the schedule's, one for each spread input, and a spare
+    std::vector<Run<T>> values;
     Shape spread_from;  // the offset that each input was last spread from
 
-    float* scratch(int index) const { return scratches + index * kScratch; }
+    T* scratch(int index) const { return scratches + index * kScratch; }
   };
 
-  Floats load(const Arguments& arguments, int input, const Broadcast::Position& position,
-              Workspace& workspace, float* scratch) const {
-    const Index offset = broadcast_.offset_of(input, position);
-    const Source source = arguments[input].source(dtypes_[input]) + offset;
-    switch (broadcast_.case_of(input)) {
-      case Broadcast::Case::same:
-        return {as_floats(source, position.count, scratch), position.count};
-      case Broadcast::Case::repeated:
-        return {as_floats(source, broadcast_.period_of(input), scratch),
-                broadcast_.period_of(input)};
-      default:
-        float* spread = workspace.scratch(spread_scratch_[input]);
-        if (workspace.spread_from[input] != offset) {
-          broadcast_.spread(input, position, source, scratch, spread);
-          workspace.spread_from[input] = offset;
-        }
-        return {spread, position.count};
+  int inputs() const { return static_cast<int>(dtypes_.size()); }
+  int first_result() const { return inputs() + static_cast<int>(literals_.size()); }
+
+  void check() const {
+    if (instructions_.empty() && first_result() != 1) throw std::logic_error("malformed formula");
+    if (kIsExact<T> &&
+        std::any_of(dtypes_.begin(), dtypes_.end(), [](DType each) { return is_float(each); })) {
+      throw std::invalid_argument("an exact formula takes only integers and bools");
+    }
+    for (const auto& [function, operands] : instructions_) {
+      const Signature signature = signature_of(function);
+      if (static_cast<int>(operands.size()) != signature.operands ||
+          !(kIsExact<T> ? signature.takes_integers : signature.takes_reals)) {
+        throw std::invalid_argument(std::string("there is no ") + signature.name + " of " +
+                                    std::to_string(operands.size()) +
+                                    (kIsExact<T> ? " integers" : " floats"));
+      }
     }
   }
 
-  // One function of two float32 inputs is so quick that the general bookkeeping would add a third.
+  Workspace start(T* scratches) const {
+    Workspace workspace{scratches, std::vector<Run<T>>(first_result() + instructions_.size()),
+                        Shape(inputs(), kNone)};
+    Run<T>* value = workspace.values.data() + inputs();
+    for (const T& literal : literals_) *value++ = {&literal, 1};
+    return workspace;
+  }
+
+  Run<T> load(const Arguments& arguments, int input, const Broadcast::Position& position,
+              Workspace& workspace, T* scratch) const {
+    const Index offset = broadcast_.offset_of(input, position);
+    const Source source = arguments[input].source(dtypes_[input]) + offset;
+    if (spread_scratch_[input] == kNone) {
+      const Index period = period_of(input, position);
+      return {read_as(source, period, scratch), period};
+    }
+    T* spread = workspace.scratch(spread_scratch_[input]);
+    if (std::exchange(workspace.spread_from[input], offset) != offset) {
+      broadcast_.spread(input, position, source, scratch, spread);
+    }
+    return {spread, position.count};
+  }
+
+  Index period_of(int input, const Broadcast::Position& position) const {
+    const bool is_same = broadcast_.case_of(input) == Broadcast::Case::same;
+    return is_same ? position.count : broadcast_.period_of(input);
+  }
+
+  // One function of two inputs that need no converting is so quick that the general bookkeeping
+  // would add a third.
   void evaluate_plain(const Arguments& arguments, Index block, Index end, Target out) const {
-    const auto binary = loops().binary;
-    const Function function = std::get<Function>(formula_.back());
+    const auto apply = loops_for<T>().apply;
+    const Function function = instructions_[0].first;
     while (block < end) {
       const Broadcast::Position position = broadcast_.locate(block);
-      const auto operand = [&](int input) -> Floats {
-        const bool is_same = broadcast_.case_of(input) == Broadcast::Case::same;
-        return {arguments[input].as<float>() + broadcast_.offset_of(input, position),
-                is_same ? position.count : broadcast_.period_of(input)};
+      const auto operand = [&](int input) -> Run<T> {
+        return {arguments[input].template as<T>() + broadcast_.offset_of(input, position),
+                period_of(input, position)};
       };
-      const Floats a = operand(0), b = operand(1);
+      const Run<T> a = operand(0), b = operand(1);
       const Index a_step = broadcast_.step(0), b_step = broadcast_.step(1);
       const Index blocks = std::min(end - block, broadcast_.blocks_in_line(position));
-      float* result = static_cast<float*>(out.data) + position.offset;
+      T* result = static_cast<T*>(out.data) + position.offset;
       for (Index n = 0; n < blocks; ++n) {
-        binary(function, {a.data + n * a_step, a.period}, {b.data + n * b_step, b.period},
-               result + n * position.count, position.count);
+        const Run<T> operands[] = {{a.data + n * a_step, a.period},
+                                   {b.data + n * b_step, b.period}};
+        apply(function, operands, result + n * position.count, position.count);
       }
       block += blocks;
     }
@@ -110,60 +153,49 @@ class Map final : public Kernel {
 
   void evaluate(const Arguments& arguments, const Broadcast::Position& position,
                 Workspace& workspace, Target out) const {
-    const Loops& vector = loops();
+    const auto apply = loops_for<T>().apply;
     const Target target = out + position.offset;
-    float* const last_scratch = floats_for(target, workspace.scratch(0));
-    Floats stack[kDeepestStack];
-    int top = -1;
-    for (const auto& term : formula_) {
-      if (const int* input = std::get_if<int>(&term)) {
-        ++top;
-        stack[top] = load(arguments, *input, position, workspace, workspace.scratch(top));
+    for (const Task& task : tasks_) {
+      T* scratch = workspace.scratch(task.scratch);
+      if (task.value < inputs()) {
+        workspace.values[task.value] = load(arguments, task.value, position, workspace, scratch);
         continue;
       }
-      const Function function = std::get<Function>(term);
-      const Floats b = stack[top];
-      if (is_binary(function)) --top;
-      const Floats a = stack[top];
-      const Index count = std::max(a.period, b.period);
-      float* result = &term == &formula_.back() ? last_scratch : workspace.scratch(top);
-      if (is_binary(function)) {
-        vector.binary(function, out_of_the_way(a, result, count, workspace), b, result, count);
-      } else {
-        vector.unary(function, a.data, result, count);
+      const auto& [function, sources] = instructions_[task.value - first_result()];
+      Run<T> operands[kMostOperands];
+      Index count = 1;
+      for (std::size_t each = 0; each < sources.size(); ++each) {
+        operands[each] = workspace.values[sources[each]];
+        count = std::max(count, operands[each].period);
       }
-      stack[top] = {result, count};
+      T* result = &task == &tasks_.back() ? place_for(target, scratch) : scratch;
+      apply(function, operands, result, count);
+      workspace.values[task.value] = {result, count};
     }
-    repeat(stack[0], target, position.count, workspace.scratch(scratches_));
+    repeat(workspace.values.back(), target, position.count, workspace.scratch(scratches_));
   }
 
-  // A run that repeats must not be overwritten by the result while it is still being read.
-  Floats out_of_the_way(Floats a, const float* result, Index count,
-                        const Workspace& workspace) const {
-    if (a.data != result || a.period == 1 || a.period == count) return a;
-    std::copy_n(a.data, a.period, workspace.scratch(scratches_));
-    return {workspace.scratch(scratches_), a.period};
-  }
-
-  static void repeat(Floats values, Target target, Index count, float* scratch) {
+  static void repeat(Run<T> values, Target target, Index count, T* scratch) {
     if (values.period == 1 && count > 1) {
-      float* filled = floats_for(target, scratch);
-      std::fill_n(filled, count, float{*values.data});
+      T* filled = place_for(target, scratch);
+      std::fill_n(filled, count, T{*values.data});
       values = {filled, count};
     }
     for (Index at = 0; at < count; at += values.period) {
-      store_floats(values.data, target + at, values.period);
+      store(values.data, target + at, values.period);
     }
   }
 
-  Formula formula_;
+  std::vector<Instruction> instructions_;
+  std::vector<T> literals_;
   std::vector<DType> dtypes_;
   Broadcast broadcast_;
   Index count_;
   DType out_;
-  Index cost_ = 0;
+  std::vector<Task> tasks_;
+  Index cost_;
   bool is_plain_;
-  int scratches_ = 0;
+  int scratches_;
   std::vector<int> spread_scratch_;
 };
 
@@ -171,7 +203,8 @@ class Map final : public Kernel {
 
 KernelPtr make_map(const Formula& formula, const std::vector<DType>& dtypes,
                    const std::vector<Shape>& shapes, const Shape& shape, DType out) {
-  return std::make_shared<Map>(formula, dtypes, shapes, shape, out);
+  if (formula.exact) return std::make_shared<Map<Int64>>(formula, dtypes, shapes, shape, out);
+  return std::make_shared<Map<float>>(formula, dtypes, shapes, shape, out);
 }
 
 }  // namespace kernelserve

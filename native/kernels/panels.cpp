@@ -190,14 +190,22 @@ void Panels::multiply(const char* staged, Index rows, const char* packed, float*
 }
 
 Quantization Panels::quantization(float x_scale, float x_zero_point, const Buffer* y_scale,
-                                  float y_zero_point) const {
+                                  const Buffer* y_zero_point) const {
   if (!is_integer()) return {};
-  const float one = 1;
-  // stage() moves signed rows up by 128.
+  const auto for_columns = [&](const Buffer* given, float absent) {
+    return given ? arrange(given->as<float>(), given->count<float>() == 1) : arrange(&absent, true);
+  };
+  // stage() moves signed rows up by 128, and pack() moves unsigned columns down.
   Quantization result{
-      x_zero_point + (rows_dtype_ == DType::int8 ? 128.0 : 0.0), y_zero_point,
-      y_scale ? arrange(y_scale->as<float>(), y_scale->count<float>() == 1) : arrange(&one, true)};
+      x_zero_point + (rows_dtype_ == DType::int8 ? 128.0 : 0.0), for_columns(y_scale, 1), {}};
   for (float& scale : result.scales) scale *= x_scale;
+  const float shift = source_.dtype == DType::uint8 ? 128 : 0;
+  if (!y_zero_point && shift == 0) return result;
+  std::vector<float> zeros = for_columns(y_zero_point, 0);
+  for (float& zero : zeros) zero -= shift;
+  if (std::any_of(zeros.begin(), zeros.end(), [](float zero) { return zero != 0; })) {
+    result.y_zero_points = std::move(zeros);
+  }
   return result;
 }
 
@@ -205,8 +213,9 @@ void Panels::dequantize(const Quantization& quantization, const std::int32_t* ro
                         const char* packed, const float* tile, Index rows, Index columns,
                         Target out, Index out_stride) const {
   loops().dequantize_tile({row_sums, reinterpret_cast<const std::int32_t*>(packed + sums_offset_),
-                           &quantization.scales[panel * width_], quantization.x_zero_point,
-                           quantization.y_zero_point, static_cast<double>(depth_)},
+                           &quantization.scales[panel * width_],
+                           row_sums ? &quantization.y_zero_points[panel * width_] : nullptr,
+                           quantization.x_zero_point, static_cast<double>(depth_)},
                           {tile, width_}, out, out_stride, rows, columns);
 }
 

@@ -28,8 +28,9 @@ struct PanelSource {
 
 // The real values behind int8 operands.
 struct Quantization {
-  double x_zero_point = 0, y_zero_point = 0;
-  std::vector<float> scales;  // x's times y's, for each column of each panel
+  double x_zero_point = 0;
+  std::vector<float> scales;         // x's times y's, for each column of each panel
+  std::vector<float> y_zero_points;  // likewise; empty if they are all zero
 };
 
 class Panels {
@@ -73,7 +74,7 @@ class Panels {
   // One value for each column, laid out as the panels are and padded with zeros.
   std::vector<float> arrange(const float* values, bool repeated) const;
   Quantization quantization(float x_scale, float x_zero_point, const Buffer* y_scale,
-                            float y_zero_point) const;
+                            const Buffer* y_zero_point) const;
 
   Index scratchpad_bytes() const { return scratchpad_bytes_; }
   // tile[rows, width] = staged rows * packed panel. It holds int32 for an integer product.

@@ -59,7 +59,7 @@ Index Panels::pack_scratch_bytes() const {
 
 void Panels::pack(const char* data, Index panel, char* to, char* scratch, int worker) const {
   const Source matrix = Source{source_.dtype, data} + panel / count_ * depth_ * columns_;
-  const Target dense{panel_dtype(), reorder_ ? scratch : to};
+  const Target dense{is_integer() ? source_.dtype : computed_, reorder_ ? scratch : to};
   const Index row_stride = spacing_ * width_;
   const bool has_padding = (panel % count_ + 1) * width_ > columns_;
   if (has_padding || packed_depth_ != depth_) {
@@ -72,8 +72,11 @@ void Panels::pack(const char* data, Index panel, char* to, char* scratch, int wo
 
   if (is_integer()) {
     std::vector<std::int32_t> sums(width_);
-    const auto* row = static_cast<const std::int8_t*>(dense.data);
+    auto* row = static_cast<std::int8_t*>(dense.data);
     for (Index each = 0; each < depth_; ++each, row += row_stride) {
+      if (source_.dtype == DType::uint8) {
+        std::for_each(row, row + width_, [](std::int8_t& byte) { byte ^= INT8_MIN; });
+      }
       std::transform(sums.begin(), sums.end(), row, sums.begin(), std::plus<>());
     }
     std::memcpy(to + sums_offset_, sums.data(), width_ * sizeof sums[0]);

@@ -144,9 +144,9 @@ class Product final : public Kernel {
     const Quantization quantization =
         panels.quantization(arguments.scalar_or(kXScale, 1), arguments.scalar_or(kXZeroPoint, 0),
                             arguments.has(kYScale) ? &arguments[kYScale] : nullptr,
-                            arguments.scalar_or(kYZeroPoint, 0));
+                            arguments.has(kYZeroPoint) ? &arguments[kYZeroPoint] : nullptr);
 
-    std::vector<std::int32_t> sums(quantization.y_zero_point != 0 ? x_rows() : 0);
+    std::vector<std::int32_t> sums(quantization.y_zero_points.empty() ? 0 : x_rows());
     const Block staged(stages_x_ ? x_rows() * panels.row_bytes() : 0);
     if (stages_x_) stage_x(arguments[kX].source(shape.x.dtype), staged.data(), sums.data());
     const char* x = stages_x_ ? staged.data() : arguments[kX].data;

@@ -1,56 +1,93 @@
-// Sums over one axis, and softmax over the last. oneDNN has only reference kernels for most sums,
-// and its softmax loses NaN.
+// Reductions over one axis, and softmax over the last. oneDNN has only reference kernels for most
+// reductions, and its softmax loses NaN.
 #include "core/threads.h"
 #include "kernels/function_kernel.h"
 #include "kernels/kernels.h"
+#include "kernels/numbers.h"
 
 namespace kernelserve {
 namespace {
 
-constexpr Index kPiece = 4096;  // floats that a worker handles at a time
+constexpr Index kPiece = 4096;  // elements that a worker handles at a time
 // A float32 sum of this many terms in a row loses next to nothing.
 constexpr Index kLongestChain = 64;
 
-// Narrow rows are summed a piece at a time, and wide ones a strip of columns at a time.
-void sum_part(Source x, Index rows, Index inner, Index columns, float* out, float* scratch) {
+// Small matrices are reduced a piece's worth at a time.
+template <class T>
+void reduce_small(Fold<T> fold, Source x, Index outer, Index axis, Index inner, T* out) {
+  const Index size = axis * inner, group = kPiece / size;
+  parallel_for(outer, (size + 32) * kCostPerElement, [&](Index begin, Index end, int) {
+    alignas(kCacheLine) T scratch[kPiece];
+    for (Index at = begin; at < end; at += group) {
+      const Index matrices = std::min(group, end - at);
+      fold(read_as(x + at * size, matrices * size, scratch), matrices, axis, inner,
+           out + at * inner);
+    }
+  });
+}
+
+// Narrow rows are reduced a piece at a time, and wide ones a strip of columns at a time.
+template <class T>
+void reduce_part(Function function, Source x, Index rows, Index inner, Index columns, T* out,
+                 T* scratch) {
+  const NumberLoops<T>& vector = loops_for<T>();
   if (rows * inner <= kPiece) {
-    loops().sum_rows(as_floats(x, rows * inner, scratch), rows, inner, out);
+    vector.fold(function)(read_as(x, rows * inner, scratch), 1, rows, inner, out);
     return;
   }
-  loops().convert(x, floats(out), columns);
+  vector.convert(x, {kDType<T>, out}, columns);
   for (Index row = 1; row < rows; ++row) {
-    loops().axpy(1, x + row * inner, floats(out), floats(out), columns);
+    const Run<T> operands[] = {{out, columns},
+                               {read_as(x + row * inner, columns, scratch), columns}};
+    vector.apply(function, operands, out, columns);
   }
 }
 
-// A long axis is summed in parts and the parts summed again. That bounds the rounding error, and
+// A long axis is reduced in parts and the parts reduced again. That bounds the rounding error, and
 // gives a result that does not depend on the number of threads.
-void sum_axis(Source x, Index outer, Index axis, Index inner, float* out) {
+template <class T>
+void reduce(Function function, Source x, Index outer, Index axis, Index inner, T* out) {
+  if (axis * inner <= kPiece) {
+    return reduce_small(loops_for<T>().fold(function), x, outer, axis, inner, out);
+  }
   const Index part_rows = std::min(axis, std::max(kLongestChain, kPiece / inner));
   const Index parts = ceil_div(axis, part_rows), strips = ceil_div(inner, kPiece);
-  const Block partial(parts > 1 ? outer * parts * inner * sizeof(float) : 0);
-  float* sums = parts > 1 ? partial.data<float>() : out;
+  const Block partial(parts > 1 ? outer * parts * inner * sizeof(T) : 0);
+  T* totals = parts > 1 ? partial.data<T>() : out;
 
   const Index cost = (part_rows * std::min(inner, kPiece) + 32) * kCostPerElement;
   parallel_for(outer * parts * strips, cost, [&](Index begin, Index end, int) {
-    float scratch[kPiece];
+    alignas(kCacheLine) T scratch[kPiece];
     for (Index task = begin; task < end; ++task) {
       const Index part = task / strips, column = task % strips * kPiece;
       const Index row = part % parts * part_rows;
-      sum_part(x + ((part / parts * axis + row) * inner + column), std::min(part_rows, axis - row),
-               inner, std::min(kPiece, inner - column), sums + part * inner + column, scratch);
+      reduce_part(function, x + ((part / parts * axis + row) * inner + column),
+                  std::min(part_rows, axis - row), inner, std::min(kPiece, inner - column),
+                  totals + part * inner + column, scratch);
     }
   });
-  if (parts > 1) sum_axis(floats(sums), outer, parts, inner, out);
+  if (parts > 1) reduce(function, {kDType<T>, totals}, outer, parts, inner, out);
+}
+
+template <class T>
+KernelPtr reduce_kernel(Function function, Index outer, Index axis, Index inner, DType dtype) {
+  if (!loops_for<T>().fold(function) || (kIsExact<T> && is_float(dtype))) {
+    throw std::invalid_argument(std::string("cannot reduce these by ") +
+                                signature_of(function).name);
+  }
+  const bool is_sum = function == Function::add || function == Function::wrapping_add;
+  return function_kernel(
+      is_sum ? "kernelserve:sum" : "kernelserve:reduce", [=](Arguments& arguments) {
+        const Target out = arguments.allocate(0, kDType<T>, outer * inner);
+        reduce(function, arguments[0].source(dtype), outer, axis, inner, static_cast<T*>(out.data));
+      });
 }
 
 }  // namespace
 
-KernelPtr make_sum(Index outer, Index axis, Index inner, DType dtype) {
-  return function_kernel("kernelserve:sum", [=](Arguments& arguments) {
-    const Target out = arguments.allocate(0, DType::float32, outer * inner);
-    sum_axis(arguments[0].source(dtype), outer, axis, inner, static_cast<float*>(out.data));
-  });
+KernelPtr make_reduce(Function function, Index outer, Index axis, Index inner, DType dtype,
+                      bool exact) {
+  return (exact ? reduce_kernel<Int64> : reduce_kernel<float>)(function, outer, axis, inner, dtype);
 }
 
 KernelPtr make_softmax(Index rows, Index columns, DType dtype, DType out_dtype, bool logarithm) {

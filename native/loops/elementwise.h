@@ -2,6 +2,7 @@
 #pragma once
 
 #include "loops/elements.h"
+#include "loops/integer.h"
 #include "loops/loops.h"
 
 #ifdef __AVX2__
@@ -51,97 +52,63 @@ KERNELSERVE_INLINE void in_pieces(Index count, const Body& body) {
   }
 }
 
-[[gnu::flatten, gnu::noinline]] void unary(Function function, const float* in, float* out,
-                                           Index count) {
-  const auto map = [=](auto f) { each(count, [=](Index i) { out[i] = f(in[i]); }); };
-  switch (function) {
-    case Function::relu:
-      return map([](float x) { return x < 0 ? 0 : x; });
-    case Function::gelu:
-      return map([](float x) { return x * normal_below(x); });
-    case Function::gelu_tanh:
-      return map([](float x) { return x * sigmoid(gelu_argument(x)); });
-    case Function::tanh:
-      return map([](float x) { return hyperbolic_tangent(x); });
-    case Function::sigmoid:
-      return map([](float x) { return sigmoid(x); });
-    case Function::swish:
-      return map([](float x) { return x * sigmoid(x); });
-    case Function::exp:
-      return map([](float x) { return exponential(x); });
-    case Function::log:
-      return map([](float x) { return logarithm(x); });
-    case Function::sqrt:
-      return map([](float x) { return __builtin_sqrtf(x); });
-    case Function::softplus:
-      return map([](float x) { return softplus(x); });
-    case Function::round:
-      return map([](float x) { return __builtin_rintf(x); });
-    case Function::gelu_slope:
-      return map([](float x) { return normal_below(x) + x * normal_density(x); });
-    case Function::gelu_tanh_slope:
-      return map([](float x) { return gelu_tanh_slope(x); });
-    case Function::tanh_slope:
-      return map([](float x) { return 4 * sigmoid_slope(2 * x); });
-    case Function::sigmoid_slope:
-      return map([](float x) { return sigmoid_slope(x); });
-    case Function::swish_slope:
-      return map([](float x) { return sigmoid(x) + x * sigmoid_slope(x); });
-    default:
-      if (in != out) convert(floats(in), floats(out), count);
-  }
-}
-
-[[gnu::flatten]] void binary(Function function, Floats a, Floats b, float* out, Index count) {
-  const auto map = [=](auto f) {
-    const float *left = a.data, *right = b.data;
-    if (a.period == 1) {
-      each(count, [=, x = *left](Index i) { out[i] = f(x, right[i]); });
-    } else if (b.period == 1) {
-      each(count, [=, y = *right](Index i) { out[i] = f(left[i], y); });
-    } else {
-      const Index run = a.period < b.period ? a.period : b.period;
-      const Index left_step = a.period == count ? run : 0, right_step = b.period == count ? run : 0;
-      for (float* to = out; to < out + count; to += run, left += left_step, right += right_step) {
-        each(run, [=](Index i) { to[i] = f(left[i], right[i]); });
-      }
-    }
+// An integer dtype or bool to int64, or int64 to any dtype.
+void convert_integers(Source from, Target to, Index count) {
+  const auto widen = [=](auto stored, auto value_of) {
+    const auto* in = static_cast<const decltype(stored)*>(from.data);
+    each(count, [=, out = static_cast<Int64*>(to.data)](Index i) { out[i] = value_of(in[i]); });
   };
-  switch (function) {
-    case Function::subtract:
-      return map([](float x, float y) { return x - y; });
-    case Function::multiply:
-      return map([](float x, float y) { return x * y; });
-    case Function::divide:
-      return map([](float x, float y) { return x / y; });
-    case Function::maximum:
-      return map([](float x, float y) { return (x > y) | (x != x) ? x : y; });
-    case Function::minimum:
-      return map([](float x, float y) { return (x < y) | (x != x) ? x : y; });
-    case Function::greater:
-      return map([](float x, float y) { return x > y ? 1.0f : 0.0f; });
-    case Function::keep:
-      return map([](float x, float y) { return y != 0 ? x : 0.0f; });
-    default:
-      return map([](float x, float y) { return x + y; });
+  const auto narrow = [=](auto stored, auto value_of) {
+    const auto* in = static_cast<const Int64*>(from.data);
+    auto* out = static_cast<decltype(stored)*>(to.data);
+    each(count, [=](Index i) { out[i] = static_cast<decltype(stored)>(value_of(in[i])); });
+  };
+  const bool widens = to.dtype == DType::int64;
+  const auto same = [](auto x) { return x; };
+  const auto within = [=](auto stored, Int64 low, Int64 high) {
+    if (widens) return widen(stored, same);
+    narrow(stored, [=](Int64 x) { return integer::minimum(integer::maximum(x, low), high); });
+  };
+  const auto truth = [](auto x) { return x != 0; };
+  switch (widens ? from.dtype : to.dtype) {
+    case DType::int8:
+      return within(std::int8_t{}, INT8_MIN, INT8_MAX);
+    case DType::uint8:
+      return within(std::uint8_t{}, 0, UINT8_MAX);
+    case DType::int32:
+      return within(std::int32_t{}, INT32_MIN, INT32_MAX);
+    case DType::boolean:
+      return widens ? widen(std::uint8_t{}, truth) : narrow(std::uint8_t{}, truth);
+    case DType::float64:
+      return narrow(double{}, same);
+    case DType::int64:
+    case DType::float32:
+    case DType::bfloat16:
+    case DType::float16:
+      return convert(from, to, count);
   }
 }
 
+template <class T>
+void shuffle(const T* source, const Shuffle* shuffles, Index count, T* out) {
+  for (const Shuffle* s = shuffles; s < shuffles + count; ++s, out += Shuffle::kLanes) {
+    for (int lane = 0; lane < Shuffle::kLanes; ++lane) {
+      out[lane] = source[s->windows[s->lanes[lane] >> 3] + (s->lanes[lane] & 7)];
+    }
+  }
+}
+
+#ifdef __AVX2__
 void shuffle(const float* source, const Shuffle* shuffles, Index count, float* out) {
   for (const Shuffle* s = shuffles; s < shuffles + count; ++s, out += Shuffle::kLanes) {
-#ifdef __AVX2__
     const __m256i lanes = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(s->lanes));
     const __m256 first = _mm256_permutevar8x32_ps(_mm256_loadu_ps(source + s->windows[0]), lanes);
     const __m256 second = _mm256_permutevar8x32_ps(_mm256_loadu_ps(source + s->windows[1]), lanes);
     const __m256 from_second = _mm256_castsi256_ps(_mm256_slli_epi32(lanes, 28));
     _mm256_storeu_ps(out, _mm256_blendv_ps(first, second, from_second));
-#else
-    for (int lane = 0; lane < Shuffle::kLanes; ++lane) {
-      out[lane] = source[s->windows[s->lanes[lane] >> 3] + (s->lanes[lane] & 7)];
-    }
-#endif
   }
 }
+#endif
 
 template <class X, class Y>
 void axpy_as(float alpha, const void* x_data, const void* y_data, void* out_data, Index count) {

@@ -3,6 +3,8 @@
 #include "loops/loops.h"
 
 #include "loops/elementwise.h"
+#include "loops/folds.h"
+#include "loops/formulas.h"
 #include "loops/gates.h"
 #include "loops/products.h"
 #include "loops/rows.h"
@@ -14,10 +16,11 @@
 namespace kernelserve {
 
 extern const Loops KERNELSERVE_LOOPS = {KERNELSERVE_NAME(KERNELSERVE_LOOPS),
+                                        {convert, apply, shuffle, real_fold},
+                                        {convert_integers, apply, shuffle, integer_fold},
                                         convert,
                                         unary,
                                         binary,
-                                        shuffle,
                                         axpy,
                                         row_product,
                                         finish_tile,

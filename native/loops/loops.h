@@ -2,47 +2,17 @@
 // each instruction set.
 #pragma once
 
-#include "core/dtype.h"
+#include "loops/functions.h"
 
 namespace kernelserve {
 
-enum class Function {
-  // Of one operand.
-  identity,
-  relu,
-  gelu,
-  gelu_tanh,
-  tanh,
-  sigmoid,
-  swish,
-  exp,
-  log,
-  sqrt,
-  softplus,
-  round,  // to nearest even
-  gelu_slope,
-  gelu_tanh_slope,
-  tanh_slope,
-  sigmoid_slope,
-  swish_slope,
-  // Of two.
-  add,
-  subtract,
-  multiply,
-  divide,
-  maximum,
-  minimum,
-  greater,  // 1 or 0
-  keep,     // a where b is not zero, else zero even if a is NaN
-};
-
-KERNELSERVE_INLINE bool is_binary(Function function) { return function >= Function::add; }
-
-// Floats that start over after `period` of them.
-struct Floats {
-  const float* data;
+// Numbers that start over after `period` of them.
+template <class T>
+struct Run {
+  const T* data;
   Index period;
 };
+using Floats = Run<float>;
 
 // How eight neighbouring elements of a broadcast come from its source. They always lie within two
 // windows of eight; lanes 0-7 pick from the first window and 8-15 from the second.
@@ -61,10 +31,10 @@ struct Rows {
 
 // Turns exact integer products into real ones: (sum - row term - column term) * column scale.
 struct Dequantization {
-  const std::int32_t* row_sums;  // may be null if y_zero_point is 0
+  const std::int32_t* row_sums;  // null if y has no zero points
   const std::int32_t* column_sums;
-  const float* column_scales;
-  double x_zero_point, y_zero_point, depth;
+  const float *column_scales, *y_zero_points;
+  double x_zero_point, depth;
 };
 
 struct LstmActivations {
@@ -103,16 +73,33 @@ struct NormGradient {
   float *grad_x, *grad_scale, *grad_bias;
 };
 
+// [matrices, rows, columns] -> [matrices, columns]
+template <class T>
+using Fold = void (*)(const T* x, Index matrices, Index rows, Index columns, T* out);
+
+// The loops that exist for both float and Int64.
+template <class T>
+struct NumberLoops {
+  // One side is T. Integer results saturate.
+  void (*convert)(Source from, Target to, Index count);
+  // An operand's period is 1, `count`, or the one divisor of it that all such operands share.
+  // out may be an operand whose period is `count`.
+  void (*apply)(Function function, const Run<T>* operands, T* out, Index count);
+  void (*shuffle)(const T* source, const Shuffle* shuffles, Index count, T* out);
+  // Null for a function that cannot fold.
+  Fold<T> (*fold)(Function function);
+};
+
 struct Loops {
   const char* name;
+  NumberLoops<float> reals;
+  NumberLoops<Int64> integers;
 
   // Integers are rounded to nearest even and saturate; NaN becomes 0. It passes through float32.
   void (*convert)(Source from, Target to, Index count);
+  // Short for reals.apply.
   void (*unary)(Function function, const float* x, float* out, Index count);
-  // One period is `count`, and the other divides it. out may be the operand whose period is
-  // `count`.
   void (*binary)(Function function, Floats a, Floats b, float* out, Index count);
-  void (*shuffle)(const float* source, const Shuffle* shuffles, Index count, float* out);
   // out = alpha * x + y, rounded once. out may be y.
   void (*axpy)(float alpha, Source x, Source y, Target out, Index count);
   // out[rows, columns] = x[rows, depth] * y[depth, columns]

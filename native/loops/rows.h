@@ -1,7 +1,7 @@
 // Loops that reduce along rows: sums, softmax and LayerNorm. Part of loops.cpp.
 #pragma once
 
-#include "loops/elementwise.h"
+#include "loops/formulas.h"
 
 namespace kernelserve {
 namespace {

@@ -24,17 +24,21 @@ template <class Out, class Narrow>
 void dequantize_as(const Dequantization& terms, Rows<const float> tile, void* out, Index out_stride,
                    Index rows, Index columns, const Narrow& narrow) {
   const std::int32_t* column_sums = terms.column_sums;
-  const float* scales = terms.column_scales;
+  const float *scales = terms.column_scales, *y_zeros = terms.y_zero_points;
   const double x_zero = terms.x_zero_point;
   for (Index row = 0; row < rows; ++row) {
     const float* sums = tile.data + row * tile.stride;
     Out* values = static_cast<Out*>(out) + row * out_stride;
-    const double row_term =
-        terms.row_sums ? terms.y_zero_point * (terms.row_sums[row] - terms.depth * x_zero) : 0;
-    each(columns, [=](Index i) {
-      const auto product = static_cast<std::int32_t>(bits_of(sums[i]));
-      values[i] = narrow((product - x_zero * column_sums[i] - row_term) * scales[i]);
-    });
+    const auto centred = [=](Index i) {
+      return static_cast<std::int32_t>(bits_of(sums[i])) - x_zero * column_sums[i];
+    };
+    if (terms.row_sums) {
+      const double row_sum = terms.row_sums[row] - terms.depth * x_zero;
+      each(columns,
+           [=](Index i) { values[i] = narrow((centred(i) - y_zeros[i] * row_sum) * scales[i]); });
+    } else {
+      each(columns, [=](Index i) { values[i] = narrow(centred(i) * scales[i]); });
+    }
   }
 }
 
@@ -57,8 +61,14 @@ void dequantize_tile(const Dequantization& terms, Rows<const float> tile, Target
       return as([](double x) { return nearest<std::int64_t, INT64_MAX>(x); });
     case DType::float64:
       return as([](double x) { return x; });
-    default:
+    case DType::float32:
       return as([](double x) { return static_cast<float>(x); });
+    case DType::bfloat16:
+    case DType::float16:
+    case DType::int8:
+    case DType::uint8:
+    case DType::boolean:
+      __builtin_trap();  // these pass through a float32 tile
   }
 }
 

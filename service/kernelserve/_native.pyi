@@ -50,7 +50,9 @@ def pack_stats() -> tuple[int, int, int]:
     """How many packs are kept, their bytes, and how many were ever made."""
 
 def map(
-    formula: Sequence[int | str],
+    instructions: Sequence[tuple[str, Sequence[int]]],
+    integers: Sequence[int],
+    exact: bool,
     dtypes: Sequence[str],
     shapes: Sequence[_Shape],
     shape: _Shape,
@@ -64,7 +66,10 @@ def copy(
 def gather(height: int, width: int, dtype: str, out: str, /) -> Kernel: ...
 def one_hot(classes: int, /) -> Kernel: ...
 def check_rows(what: str, height: int, /) -> Kernel: ...
-def sum(outer: int, axis: int, inner: int, dtype: str, /) -> Kernel: ...
+def reduce(
+    function: str, outer: int, axis: int, inner: int, dtype: str, exact: bool, /
+) -> Kernel: ...
+def wide_sum(outer: int, axis: int, inner: int, /) -> Kernel: ...
 def softmax(rows: int, columns: int, dtype: str, out: str, logarithm: bool, /) -> Kernel: ...
 def layer_norm(
     rows: int,
@@ -92,6 +97,15 @@ def product(
     activation: str,
     residual: str,
     out: str,
+) -> Kernel: ...
+def wide_product(
+    x: tuple[str, _Shape, bool],
+    y: tuple[str, _Shape, bool],
+    rows: int,
+    depth: int,
+    columns: int,
+    out: str,
+    /,
 ) -> Kernel: ...
 def lstm(
     *,

@@ -10,6 +10,7 @@ from typing import NamedTuple, overload
 
 from kernelserve import _native
 from kernelserve.ir.shapes import padded, strides_of
+from kernelserve.wire import ITEM_SIZES
 
 from .builder import ELEMENT_WORK, ROW_WORK, PlanBuilder, Shape, Slot
 from .formula import Expression, evaluate, of
@@ -70,29 +71,65 @@ def transpose(builder: PlanBuilder, x: Slot, axes: Sequence[int]) -> Slot:
     return copy(builder, [(x, place)], x.dtype, shape)
 
 
-def sum_axes(builder: PlanBuilder, x: Slot, axes: Collection[int]) -> Slot:
-    """Sums in float32, and leaves the summed dimensions as 1."""
+def sum_axes(builder: PlanBuilder, x: Slot, axes: Collection[int], *, exact: bool = False) -> Slot:
+    """Sums in float32, or if `exact` in int64, and leaves the summed dimensions as 1.
+
+    A lone element is left in its own dtype. An exact sum that does not fit saturates.
+    """
     shape = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
     if x.size == 0:
-        return evaluate(builder, 0, shape, "float32")
+        return evaluate(builder, 0, shape, "int64" if exact else "float32")
+    if exact and x.dtype == "int64":
+        return _wide_sum(builder, x, axes).view(shape)
+    # No tensor holds enough of the narrower integers to wrap.
+    return _reduce(builder, "wrapping_add" if exact else "add", x, axes, exact).view(shape)
+
+
+def _runs(x: Slot, axes: Collection[int]) -> list[tuple[int, int, int]]:
+    """[outer, run, inner] for each run of neighbouring `axes`, once those before it are reduced.
+
+    Outer runs go first: their rows are the longest, and they leave less for the others.
+    """
     dimensions = [(axis in axes, size) for axis, size in enumerate(x.shape) if size != 1]
-    runs = [
-        (summed, math.prod(size for _, size in run))
-        for summed, run in groupby(dimensions, key=lambda dimension: dimension[0])
-    ]
-    # Outer runs go first: their rows are the longest, and they leave less for the others.
-    outer, inner = 1, x.size
-    for summed, size in runs:
+    runs, outer, inner = [], 1, x.size
+    for reduced, run in groupby(dimensions, key=lambda dimension: dimension[0]):
+        size = math.prod(size for _, size in run)
         inner //= size
-        if not summed:
+        if reduced:
+            runs.append((outer, size, inner))
+        else:
             outer *= size
-            continue
-        out = builder.new("float32", (outer * inner,))
-        build = partial(_native.sum, outer, size, inner, x.dtype)
-        work = x.size * ELEMENT_WORK + outer * 2 * ROW_WORK
-        builder.emit(build, [x], [out], work=work, scratch_bytes=x.size // 64 * 4)  # partial sums
+    return runs
+
+
+def _reduce(
+    builder: PlanBuilder, function: str, x: Slot, axes: Collection[int], exact: bool
+) -> Slot:
+    for outer, size, inner in _runs(x, axes):
+        out = builder.new("int64" if exact else "float32", (outer * inner,))
+        build = partial(_native.reduce, function, outer, size, inner, x.dtype, exact)
+        work = x.size * ELEMENT_WORK * (4 if exact else 1) + outer * 2 * ROW_WORK
+        partial_sums = x.size // 64 * ITEM_SIZES[out.dtype]
+        builder.emit(build, [x], [out], work=work, scratch_bytes=partial_sums)
         x = out
-    return x.view(shape)
+    return x
+
+
+def _wide_sum(builder: PlanBuilder, x: Slot, axes: Collection[int]) -> Slot:
+    """One pass, since a partial sum might not fit where the total does."""
+    match _runs(x, axes):
+        case []:
+            return x
+        case [(outer, size, inner)]:
+            out = builder.new("int64", (outer * inner,))
+            build = partial(_native.wide_sum, outer, size, inner)
+            builder.emit(build, [x], [out], work=x.size * 4 * ELEMENT_WORK)
+            return out
+        case _:
+            order = sorted(range(x.rank), key=lambda axis: axis in axes)
+            return _wide_sum(
+                builder, transpose(builder, x, order), range(x.rank - len(axes), x.rank)
+            )
 
 
 def sum_to(

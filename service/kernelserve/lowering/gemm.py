@@ -9,7 +9,7 @@ from typing import NamedTuple
 from kernelserve import _native
 from kernelserve.ir.shapes import broadcast, padded, strides_of
 
-from .blocks import Placement, copy, sum_axes, sum_to
+from .blocks import Placement, cast, copy, sum_axes, sum_to
 from .builder import ELEMENT_WORK, ROW_WORK, PlanBuilder, Shape, Slot
 from .formula import Expression, apply, evaluate, of
 
@@ -52,7 +52,8 @@ class Epilogue(NamedTuple):
     bias: Slot | None = None  # float32, one for each column
     activation: str | None = None
     residual: Slot | None = None  # as large as the result
-    # For an int8 y: x_scale, x_zero_point, y_scale and y_zero_point.
+    # For 8-bit factors: x_scale, x_zero_point, y_scale and y_zero_point, all float32. y's may be
+    # one for each column.
     quantization: tuple[Slot | None, ...] = ()
 
 
@@ -97,6 +98,51 @@ def multiply(
     work += out.size // y.columns * ROW_WORK // 2
     builder.emit(build, [x.var, y.var, bias, residual, *quantization], [out], work=work)
     return out
+
+
+def multiply_exact(
+    builder: PlanBuilder,
+    x: Matrices,
+    y: Matrices,
+    dtype: str,
+    x_zero_point: Slot | None = None,
+    y_zero_point: Slot | None = None,
+) -> Slot:
+    """(x - x_zero_point) @ (y - y_zero_point) of integers or bools, saturated to `dtype`.
+
+    A zero point is one whole number, or for y one for each column.
+    """
+    if x.columns <= DEEPEST and {x.var.dtype, y.var.dtype} <= {"int8", "uint8", "bool"}:
+        x_zero, y_zero = (cast(builder, zero, "float32") for zero in (x_zero_point, y_zero_point))
+        epilogue = Epilogue(quantization=(None, x_zero, None, y_zero))
+        return multiply(builder, _as_bytes(builder, x), _as_bytes(builder, y), dtype, epilogue)
+
+    shape = product_shape(x, y)
+    assert shape is not None
+    if x.columns == 0 or 0 in shape:
+        return evaluate(builder, 0, shape, dtype)
+    out = builder.new(dtype, shape)
+    left, right = (("int64", padded(side.batch, out.rank - 2), side.transposed) for side in (x, y))
+    builder.emit(
+        partial(_native.wide_product, left, right, x.rows, x.columns, y.columns, dtype),
+        [_centred(builder, x, x_zero_point), _centred(builder, y, y_zero_point)],
+        [out],
+        work=out.size * (x.columns + 16) * 8 * ELEMENT_WORK,
+    )
+    return out
+
+
+def _as_bytes(builder: PlanBuilder, x: Matrices) -> Matrices:
+    return x._replace(var=cast(builder, x.var, "int8")) if x.var.dtype == "bool" else x
+
+
+def _centred(builder: PlanBuilder, x: Matrices, zero_point: Slot | None) -> Slot:
+    """`x` less its zero point, as int64."""
+    value = of(x.var)
+    if zero_point:
+        along_columns = (zero_point.size, 1) if x.transposed else (zero_point.size,)
+        value -= cast(builder, zero_point, "int64").view(along_columns)
+    return evaluate(builder, value, x.var.shape, "int64", exact=True)
 
 
 def _finished(

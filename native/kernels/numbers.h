@@ -1,0 +1,43 @@
+// For kernels that compute in either float or Int64: how elements get into and out of that type.
+#pragma once
+
+#include <type_traits>
+
+#include "loops/loops.h"
+
+namespace kernelserve {
+
+template <class T>
+constexpr bool kIsExact = std::is_same_v<T, Int64>;
+template <class T>
+constexpr DType kDType = kIsExact<T> ? DType::int64 : DType::float32;
+
+template <class T>
+const NumberLoops<T>& loops_for() {
+  if constexpr (kIsExact<T>) {
+    return loops().integers;
+  } else {
+    return loops().reals;
+  }
+}
+
+// The elements as T: where they are if they are T already, and else widened into `scratch`.
+template <class T>
+const T* read_as(Source source, Index count, T* scratch) {
+  if (source.dtype == kDType<T>) return static_cast<const T*>(source.data);
+  loops_for<T>().convert(source, {kDType<T>, scratch}, count);
+  return scratch;
+}
+
+// Where to compute numbers that are bound for `target`; pass them to store() afterwards.
+template <class T>
+T* place_for(Target target, T* scratch) {
+  return target.dtype == kDType<T> ? static_cast<T*>(target.data) : scratch;
+}
+
+template <class T>
+void store(const T* values, Target target, Index count) {
+  if (values != target.data) loops_for<T>().convert({kDType<T>, values}, target, count);
+}
+
+}  // namespace kernelserve

@@ -1,0 +1,42 @@
+// What each function of functions.h does to floats. Part of loops.cpp.
+#pragma once
+
+#include "loops/math.h"
+
+namespace kernelserve {
+namespace {
+namespace real {
+
+using kernelserve::gelu_tanh_slope;
+using kernelserve::sigmoid;
+using kernelserve::sigmoid_slope;
+using kernelserve::softplus;
+
+inline float identity(float x) { return x; }
+inline float relu(float x) { return x < 0 ? 0 : x; }
+inline float gelu(float x) { return x * normal_below(x); }
+inline float gelu_tanh(float x) { return x * sigmoid(gelu_argument(x)); }
+inline float tanh(float x) { return hyperbolic_tangent(x); }
+inline float swish(float x) { return x * sigmoid(x); }
+inline float gelu_slope(float x) { return normal_below(x) + x * normal_density(x); }
+inline float tanh_slope(float x) { return 4 * sigmoid_slope(2 * x); }
+inline float swish_slope(float x) { return sigmoid(x) + x * sigmoid_slope(x); }
+inline float exp(float x) { return exponential(x); }
+inline float log(float x) { return logarithm(x); }
+inline float sqrt(float x) { return __builtin_sqrtf(x); }
+inline float round(float x) { return __builtin_rintf(x); }  // to nearest even
+
+inline float add(float x, float y) { return x + y; }
+inline float subtract(float x, float y) { return x - y; }
+inline float multiply(float x, float y) { return x * y; }
+inline float divide(float x, float y) { return x / y; }
+inline float maximum(float x, float y) { return (x > y) | (x != x) ? x : y; }
+inline float minimum(float x, float y) { return (x < y) | (x != x) ? x : y; }
+
+inline float greater(float x, float y) { return x > y ? 1.0f : 0.0f; }
+// Zero where y is, even if x is NaN.
+inline float keep(float x, float y) { return y != 0 ? x : 0.0f; }
+
+}  // namespace real
+}  // namespace
+}  // namespace kernelserve
