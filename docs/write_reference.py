@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from itertools import groupby
 from pathlib import Path
 
-from kernelserve.ir.operator import OUT_DTYPE, Attr, Operator
+from kernelserve.ir.operator import Operator
+from kernelserve.ir.schema import OUT_DTYPE, Attr
 from kernelserve.ops import OPERATORS
 
 PAGE = Path(__file__).with_name("operators.md")

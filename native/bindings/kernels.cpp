@@ -74,6 +74,7 @@ void bind_kernels(py::module_& module) {
   module.def("layer_norm_grad", make_layer_norm_grad);
   module.def("axpy", make_axpy);
   module.def("merge_rows", make_merge_rows);
+  module.def("exact_rows", make_exact_rows);
 
   using PlacementFields = std::tuple<Shape, Index, Shape, Index, Shape>;
   module.def("copy", [](const std::vector<PlacementFields>& fields, DType dtype, Index count) {

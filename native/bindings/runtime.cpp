@@ -64,12 +64,15 @@ py::tuple run_plan(const Executable& plan, const py::list& objects,
     const py::gil_scoped_release released;
     outcome = plan.run(std::move(inputs.buffers), cancellation);
   }
-  py::list outputs, groups;
+  // The names go as one text, which is the same from run to run, and the times as one list.
+  py::list outputs, microseconds;
+  std::string impls;
   for (const auto& block : outcome.outputs) outputs.append(view_of(block));
-  for (const GroupReport& group : outcome.groups) {
-    groups.append(py::make_tuple(group.impl, group.microseconds));
+  for (const StepReport& step : outcome.steps) {
+    impls.append(step.impl.empty() ? "kernelserve:no_work" : step.impl).push_back('\n');
+    microseconds.append(step.microseconds);
   }
-  return py::make_tuple(outputs, groups, outcome.packing_microseconds);
+  return py::make_tuple(outputs, impls, microseconds, outcome.packing_microseconds);
 }
 
 void bind_plan(py::module_& module) {
@@ -78,7 +81,7 @@ void bind_plan(py::module_& module) {
     try {
       std::rethrow_exception(thrown);
     } catch (const StepFailed& error) {
-      PyErr_SetObject(step_failed.ptr(), py::make_tuple(error.group, error.what()).ptr());
+      PyErr_SetObject(step_failed.ptr(), py::make_tuple(error.step, error.what()).ptr());
     }
   });
 
@@ -89,24 +92,29 @@ void bind_plan(py::module_& module) {
 
   using LaunchFields = std::tuple<KernelPtr, std::vector<int>, std::vector<int>, int>;
   using InputFields = std::pair<Index, Index>;
+  using FoldFields = std::tuple<int, std::vector<int>, std::string>;
   py::class_<Executable>(module, "Executable")
       .def(py::init([](const std::vector<InputFields>& input_fields,
-                       const std::vector<LaunchFields>& step_fields, std::vector<int> outputs,
-                       int groups) {
+                       const std::vector<LaunchFields>& launch_fields, std::vector<int> outputs,
+                       int steps, const std::vector<FoldFields>& fold_fields) {
         std::vector<ExecutableInput> inputs;
         for (const auto& [bytes, alignment] : input_fields) inputs.push_back({bytes, alignment});
-        std::vector<Step> steps;
-        for (const auto& [kernel, reads, writes, group] : step_fields) {
-          steps.push_back({kernel, reads, writes, group});
+        std::vector<Launch> launches;
+        for (const auto& [kernel, reads, writes, step] : launch_fields) {
+          launches.push_back({kernel, reads, writes, step});
         }
-        return Executable(std::move(inputs), std::move(steps), std::move(outputs), groups);
+        std::vector<Fold> folds;
+        for (const auto& [slot, sources, how] : fold_fields) folds.push_back({slot, sources, how});
+        return Executable(std::move(inputs), std::move(launches), std::move(outputs), steps,
+                          std::move(folds));
       }))
       .def("run", run_plan)
-      .def("prepare", [](const Executable& plan, const py::list& objects) {
-        Inputs inputs(plan, objects);
-        const py::gil_scoped_release released;
-        plan.prepare(std::move(inputs.buffers));
-      });
+      .def("prepare",
+           [](const Executable& plan, const py::list& objects, const Cancellation* cancellation) {
+             Inputs inputs(plan, objects);
+             const py::gil_scoped_release released;
+             plan.prepare(std::move(inputs.buffers), cancellation);
+           });
 }
 
 }  // namespace

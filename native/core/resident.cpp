@@ -1,5 +1,6 @@
 #include "core/resident.h"
 
+#include <algorithm>
 #include <atomic>
 #include <cstring>
 #include <limits>
@@ -11,44 +12,48 @@
 namespace kernelserve {
 namespace {
 
-std::atomic<Index> pack_clock{0};
+std::atomic<Index> pack_clock{0}, packings{0}, serials{0};
+
+constexpr Index kFoldBytes = 512;  // what a folded value takes beyond its data and its key
 
 class PackCache {
  public:
-  using Key = std::pair<std::uintptr_t, PackLayout>;  // the tensor's address, and the layout
+  using Key = std::pair<Index, PackLayout>;  // the tensor's serial number, and the layout
 
-  std::shared_ptr<Block> find(const Key& key) {
+  std::shared_ptr<void> find(const Key& key) {
     const std::lock_guard lock(mutex_);
     const auto found = packs_.find(key);
     if (found == packs_.end()) return nullptr;
     by_age_.splice(by_age_.end(), by_age_, found->second.age);
     found->second.used = pack_clock;
-    return found->second.block;
+    return found->second.content;
   }
 
   // Drops nothing unless the packs that are unused since `since` make enough room.
   bool make_room(Index bytes, Index since) {
+    Dropped dropped;
     const std::lock_guard lock(mutex_);
     Index room = limit_ - bytes_;
     for (auto key = by_age_.begin(); room < bytes; ++key) {
-      if (key == by_age_.end() || packs_.at(*key).used >= since) return false;
-      room += packs_.at(*key).block->bytes();
+      if (key == by_age_.end() || packs_.at(**key).used >= since) return false;
+      room += packs_.at(**key).bytes;
     }
-    while (bytes_ > limit_ - bytes) erase(packs_.find(by_age_.front()));
+    while (bytes_ > limit_ - bytes) erase(packs_.find(*by_age_.front()), dropped);
     return true;
   }
 
-  void add(const Key& key, const std::shared_ptr<Block>& block) {
+  void add(const Key& key, std::shared_ptr<void> content, Index bytes) {
     const std::lock_guard lock(mutex_);
-    packs_.emplace(key, Pack{block, by_age_.insert(by_age_.end(), key), pack_clock});
-    bytes_ += block->bytes();
-    ++packings_;
+    auto& [kept_key, pack] = *packs_.emplace(key, Pack{content, bytes, {}, pack_clock}).first;
+    pack.age = by_age_.insert(by_age_.end(), &kept_key);
+    bytes_ += bytes;
   }
 
-  void drop_all_of(std::uintptr_t tensor) {
+  void drop_all_of(Index tensor) {
+    Dropped dropped;
     const std::lock_guard lock(mutex_);
     auto pack = packs_.lower_bound({tensor, {}});
-    while (pack != packs_.end() && pack->first.first == tensor) erase(pack++);
+    while (pack != packs_.end() && pack->first.first == tensor) erase(pack++, dropped);
   }
 
   void set_limit(Index bytes) {
@@ -58,26 +63,30 @@ class PackCache {
 
   PackStats stats() {
     const std::lock_guard lock(mutex_);
-    return {static_cast<Index>(packs_.size()), bytes_, packings_};
+    return {static_cast<Index>(packs_.size()), bytes_, packings};
   }
 
  private:
   struct Pack {
-    std::shared_ptr<Block> block;
-    std::list<Key>::iterator age;
+    std::shared_ptr<void> content;  // a block, or a folded tensor
+    Index bytes;
+    std::list<const Key*>::iterator age;
     Index used;
   };
+  // Destroyed once the lock is released, since a folded tensor then drops packs of its own.
+  using Dropped = std::vector<std::shared_ptr<void>>;
 
-  void erase(std::map<Key, Pack>::iterator pack) {
-    bytes_ -= pack->second.block->bytes();
+  void erase(std::map<Key, Pack>::iterator pack, Dropped& dropped) {
+    dropped.push_back(pack->second.content);
+    bytes_ -= pack->second.bytes;
     by_age_.erase(pack->second.age);
     packs_.erase(pack);
   }
 
   std::mutex mutex_;
   std::map<Key, Pack> packs_;
-  std::list<Key> by_age_;
-  Index bytes_ = 0, packings_ = 0, limit_ = std::numeric_limits<Index>::max();
+  std::list<const Key*> by_age_;
+  Index bytes_ = 0, limit_ = std::numeric_limits<Index>::max();
 };
 
 // Never destroyed: Python may drop tensors after static destructors have run.
@@ -88,26 +97,54 @@ PackCache& cache() {
 
 }  // namespace
 
+Resident::Resident(std::shared_ptr<Block> block, bool is_variable)
+    : block_(std::move(block)),
+      serial_(++serials),
+      is_variable_(is_variable),
+      wanted_(pack_clock + 1),
+      wanted_before_(wanted_) {}
+
 Resident::Resident(const void* data, Index bytes, bool is_variable)
-    : block_(bytes), is_variable_(is_variable), wanted_(pack_clock + 1), wanted_before_(wanted_) {
-  if (bytes > 0) std::memcpy(block_.data(), data, bytes);
+    : Resident(std::make_shared<Block>(bytes), is_variable) {
+  if (bytes > 0) std::memcpy(block_->data(), data, bytes);
 }
 
 Resident::~Resident() { drop_packs(); }
 
+std::shared_ptr<void> Resident::find(const PackLayout& layout) const {
+  if (wanted_ != pack_clock) wanted_before_ = std::exchange(wanted_, pack_clock);
+  return cache().find({serial_, layout});
+}
+
+bool Resident::make_room(Index bytes) const {
+  return cache().make_room(bytes, std::min(wanted_before_, wanted_));
+}
+
 std::shared_ptr<Block> Resident::pack(const PackLayout& layout, Index bytes,
                                       const std::function<void(char*)>& fill) const {
-  const PackCache::Key key{reinterpret_cast<std::uintptr_t>(this), layout};
-  if (wanted_ != pack_clock) wanted_before_ = std::exchange(wanted_, pack_clock);
-  if (auto block = cache().find(key)) return block;
-  if (!cache().make_room(bytes, wanted_before_)) return nullptr;
+  if (auto found = find(layout)) return std::static_pointer_cast<Block>(found);
+  if (!make_room(bytes)) return nullptr;
   auto block = std::make_shared<Block>(bytes);
   fill(block->data());
-  cache().add(key, block);
+  cache().add({serial_, layout}, block, bytes);
+  ++packings;
   return block;
 }
 
-void Resident::drop_packs() const { cache().drop_all_of(reinterpret_cast<std::uintptr_t>(this)); }
+std::shared_ptr<const Resident> Resident::folded(const PackLayout& key) const {
+  return std::static_pointer_cast<const Resident>(find(key));
+}
+
+std::shared_ptr<const Resident> Resident::keep(const PackLayout& key,
+                                               std::shared_ptr<Block> block) const {
+  const Index bytes = block->bytes() + key.size() * sizeof(Index) + kFoldBytes;
+  if (!make_room(bytes)) return nullptr;
+  const auto value = std::make_shared<Resident>(std::move(block), false);
+  cache().add({serial_, key}, value, bytes);
+  return value;
+}
+
+void Resident::drop_packs() const { cache().drop_all_of(serial_); }
 
 void set_pack_limit(Index bytes) { cache().set_limit(bytes); }
 

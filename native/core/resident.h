@@ -1,4 +1,5 @@
 // Tensors that stay on the server, and the packed copies that products make of them.
+// Values that are folded from constants are kept in the same way, and within the same limit.
 #pragma once
 
 #include <functional>
@@ -15,20 +16,31 @@ using PackLayout = std::vector<Index>;  // everything that decides a pack's byte
 class Resident {
  public:
   Resident(const void* data, Index bytes, bool is_variable);
+  Resident(std::shared_ptr<Block> block, bool is_variable);
   ~Resident();
 
-  char* data() const { return block_.data(); }
-  Index bytes() const { return block_.bytes(); }
+  char* data() const { return block_->data(); }
+  Index bytes() const { return block_->bytes(); }
+  const std::shared_ptr<Block>& block() const { return block_; }
+  Index serial() const { return serial_; }  // no other tensor ever has it
   bool is_variable() const { return is_variable_; }
 
   // The pack in this layout, made by `fill` if there is none. Null if there is no room for it.
   std::shared_ptr<Block> pack(const PackLayout& layout, Index bytes,
                               const std::function<void(char*)>& fill) const;
+  // The value that was folded from this tensor as `key` says; null if none is kept.
+  std::shared_ptr<const Resident> folded(const PackLayout& key) const;
+  // Makes `block` that value. Null if there is no room for it.
+  std::shared_ptr<const Resident> keep(const PackLayout& key, std::shared_ptr<Block> block) const;
   // Call after writing to data().
   void drop_packs() const;
 
  private:
-  Block block_;
+  std::shared_ptr<void> find(const PackLayout& layout) const;
+  bool make_room(Index bytes) const;
+
+  std::shared_ptr<Block> block_;
+  Index serial_;
   bool is_variable_;
   // By the pack clock: the last run that wanted a pack of this tensor, and the one before that.
   mutable Index wanted_, wanted_before_;

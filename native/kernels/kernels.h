@@ -53,8 +53,8 @@ KernelPtr make_one_hot(Index classes);
 // Refuses indices outside [0, height), which it calls `what`. No output.
 KernelPtr make_check_rows(const std::string& what, Index height);
 
-// [outer, axis, inner] -> [outer, inner], by a function that loops/folds.h lists. The result is
-// int64 if `exact`, and else float32.
+// [outer, axis, inner] -> [outer, inner], by a function that loops/reductions.h lists. The result
+// is int64 if `exact`, and else float32.
 KernelPtr make_reduce(Function function, Index outer, Index axis, Index inner, DType dtype,
                       bool exact);
 // The same for a sum of int64s, which saturates only if the total does not fit.
@@ -105,5 +105,8 @@ KernelPtr make_axpy(float sign, DType x, DType y, std::optional<DType> out, Inde
                     Index width);
 // rows, values, rows, values, ... -> sorted unique rows, and the sum for each.
 KernelPtr make_merge_rows(const std::vector<DType>& dtypes, DType out, Index height, Index width);
+// The same two for int64s, saturating: alpha?, y?, y's rows?, rows, values, rows, values, ...
+// With y, -> y + sign * alpha * the rows. Without, -> their sums, and the sorted unique rows.
+KernelPtr make_exact_rows(int sign, DType out, Index height, Index width);
 
 }  // namespace kernelserve

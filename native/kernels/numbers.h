@@ -1,11 +1,19 @@
 // For kernels that compute in either float or Int64: how elements get into and out of that type.
 #pragma once
 
+#include <algorithm>
+#include <cstdint>
 #include <type_traits>
 
 #include "loops/loops.h"
 
 namespace kernelserve {
+
+using Int128 = __int128;
+
+inline Int64 saturated(Int128 x) {
+  return static_cast<Int64>(std::clamp<Int128>(x, INT64_MIN, INT64_MAX));
+}
 
 template <class T>
 constexpr bool kIsExact = std::is_same_v<T, Int64>;

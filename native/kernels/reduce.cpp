@@ -14,14 +14,14 @@ constexpr Index kLongestChain = 64;
 
 // Small matrices are reduced a piece's worth at a time.
 template <class T>
-void reduce_small(Fold<T> fold, Source x, Index outer, Index axis, Index inner, T* out) {
+void reduce_small(Reducer<T> reduction, Source x, Index outer, Index axis, Index inner, T* out) {
   const Index size = axis * inner, group = kPiece / size;
   parallel_for(outer, (size + 32) * kCostPerElement, [&](Index begin, Index end, int) {
     alignas(kCacheLine) T scratch[kPiece];
     for (Index at = begin; at < end; at += group) {
       const Index matrices = std::min(group, end - at);
-      fold(read_as(x + at * size, matrices * size, scratch), matrices, axis, inner,
-           out + at * inner);
+      reduction(read_as(x + at * size, matrices * size, scratch), matrices, axis, inner,
+                out + at * inner);
     }
   });
 }
@@ -32,7 +32,7 @@ void reduce_part(Function function, Source x, Index rows, Index inner, Index col
                  T* scratch) {
   const NumberLoops<T>& vector = loops_for<T>();
   if (rows * inner <= kPiece) {
-    vector.fold(function)(read_as(x, rows * inner, scratch), 1, rows, inner, out);
+    vector.reduction(function)(read_as(x, rows * inner, scratch), 1, rows, inner, out);
     return;
   }
   vector.convert(x, {kDType<T>, out}, columns);
@@ -48,7 +48,7 @@ void reduce_part(Function function, Source x, Index rows, Index inner, Index col
 template <class T>
 void reduce(Function function, Source x, Index outer, Index axis, Index inner, T* out) {
   if (axis * inner <= kPiece) {
-    return reduce_small(loops_for<T>().fold(function), x, outer, axis, inner, out);
+    return reduce_small(loops_for<T>().reduction(function), x, outer, axis, inner, out);
   }
   const Index part_rows = std::min(axis, std::max(kLongestChain, kPiece / inner));
   const Index parts = ceil_div(axis, part_rows), strips = ceil_div(inner, kPiece);
@@ -71,7 +71,7 @@ void reduce(Function function, Source x, Index outer, Index axis, Index inner, T
 
 template <class T>
 KernelPtr reduce_kernel(Function function, Index outer, Index axis, Index inner, DType dtype) {
-  if (!loops_for<T>().fold(function) || (kIsExact<T> && is_float(dtype))) {
+  if (!loops_for<T>().reduction(function) || (kIsExact<T> && is_float(dtype))) {
     throw std::invalid_argument(std::string("cannot reduce these by ") +
                                 signature_of(function).name);
   }

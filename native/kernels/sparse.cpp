@@ -5,6 +5,7 @@
 #include "core/threads.h"
 #include "kernels/function_kernel.h"
 #include "kernels/kernels.h"
+#include "kernels/numbers.h"
 
 namespace kernelserve {
 namespace {
@@ -81,6 +82,15 @@ class RowGroups {
     });
   }
 
+  // For rows of int64s.
+  Int64 exact_sum(Index group, Index column) const {
+    Int128 sum = 0;
+    for (Index at = starts_[group]; at < starts_[group + 1]; ++at) {
+      sum += static_cast<const Int64*>(entries_[at].values.data)[column];
+    }
+    return saturated(sum);
+  }
+
  private:
   Source sum(Index group, Index column, Index size, float* scratch) const {
     const Entry *entry = &entries_[starts_[group]], *end = entries_.data() + starts_[group + 1];
@@ -96,9 +106,9 @@ class RowGroups {
   std::vector<Index> starts_;
 };
 
-// Where each of `wanted` first stands among `present`.
-std::vector<Index> find_rows(const Buffer& wanted, const Buffer& present, const std::string& x,
-                             const std::string& y) {
+// Where each of x's rows first stands among y's. A negative sign is sgd's, which has other names.
+std::vector<Index> find_rows(const Buffer& wanted, const Buffer& present, float sign) {
+  const std::string x = sign < 0 ? "grad" : "x", y = sign < 0 ? "param" : "y";
   std::unordered_map<Index, Index> places(present.count<Index>());
   for (Index at = 0; at < present.count<Index>(); ++at) places.emplace(present.as<Index>()[at], at);
   std::vector<Index> found;
@@ -157,11 +167,8 @@ struct Axpy {
     const Buffer& rows = arguments[kXRows];
     RowGroups groups(width);
     if (arguments.has(kYRows)) {
-      const bool descends = sign < 0;  // as sgd does
-      groups.add(
-          find_rows(rows, arguments[kYRows], descends ? "grad" : "x", descends ? "param" : "y")
-              .data(),
-          rows.count<Index>(), x.source(x_dtype));
+      groups.add(find_rows(rows, arguments[kYRows], sign).data(), rows.count<Index>(),
+                 x.source(x_dtype));
       groups.sort(arguments[kYRows].count<Index>());
     } else {
       groups.add(rows.as<Index>(), rows.count<Index>(), x.source(x_dtype));
@@ -209,6 +216,40 @@ KernelPtr make_merge_rows(const std::vector<DType>& dtypes, DType out, Index hei
                         [&](Index group, Index column, Source sum, Index size) {
                           loops().convert(sum, values + (group * width + column), size);
                         });
+  });
+}
+
+KernelPtr make_exact_rows(int sign, DType out, Index height, Index width) {
+  enum Input { kAlpha, kY, kYRows, kFirstRows };
+  return function_kernel("kernelserve:exact_rows", [=](Arguments& arguments) {
+    RowGroups groups(width);
+    for (int input = kFirstRows; input < arguments.input_count(); input += 2) {
+      const Buffer& rows = arguments[input];
+      const auto places =
+          arguments.has(kYRows) ? find_rows(rows, arguments[kYRows], sign) : std::vector<Index>();
+      groups.add(arguments.has(kYRows) ? places.data() : rows.as<Index>(), rows.count<Index>(),
+                 arguments[input + 1].source(DType::int64));
+    }
+    groups.sort(arguments.has(kYRows) ? arguments[kYRows].count<Index>() : height);
+
+    const Int64* y = arguments.has(kY) ? arguments[kY].as<Int64>() : nullptr;
+    const Index count = arguments.has(kY) ? arguments[kY].count<Int64>() : groups.count() * width;
+    const Target values = arguments.allocate(0, out, count);
+    if (y) store(y, values, count);
+    auto* rows = static_cast<Index*>(arguments.allocate(1, DType::int64, groups.count()).data);
+    const Int128 alpha = sign * Int128{arguments.has(kAlpha) ? *arguments[kAlpha].as<Int64>() : 1};
+    parallel_for(groups.count(), (width + 4) * 32 * kCostPerElement,
+                 [&](Index begin, Index end, int) {
+                   for (Index group = begin; group < end; ++group) {
+                     if (rows) rows[group] = groups.row(group);
+                     for (Index column = 0; column < width; ++column) {
+                       const Index at = (y ? groups.row(group) : group) * width + column;
+                       const Int64 value =
+                           saturated(alpha * groups.exact_sum(group, column) + (y ? y[at] : 0));
+                       store(&value, values + at, 1);
+                     }
+                   }
+                 });
   });
 }
 

@@ -7,13 +7,7 @@
 namespace kernelserve {
 namespace {
 
-using Int128 = __int128;
-
 constexpr Index kStrip = 64;  // columns that are summed side by side
-
-Int64 saturated(Int128 x) {
-  return static_cast<Int64>(std::clamp<Int128>(x, INT64_MIN, INT64_MAX));
-}
 
 // Two products can overflow even 128 bits, so the laps are counted.
 class ProductSum {

@@ -3,10 +3,10 @@
 #include "loops/loops.h"
 
 #include "loops/elementwise.h"
-#include "loops/folds.h"
 #include "loops/formulas.h"
 #include "loops/gates.h"
 #include "loops/products.h"
+#include "loops/reductions.h"
 #include "loops/rows.h"
 #include "loops/tiles.h"
 
@@ -16,8 +16,8 @@
 namespace kernelserve {
 
 extern const Loops KERNELSERVE_LOOPS = {KERNELSERVE_NAME(KERNELSERVE_LOOPS),
-                                        {convert, apply, shuffle, real_fold},
-                                        {convert_integers, apply, shuffle, integer_fold},
+                                        {convert, apply, shuffle, real_reduction},
+                                        {convert_integers, apply, shuffle, integer_reduction},
                                         convert,
                                         unary,
                                         binary,

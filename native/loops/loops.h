@@ -75,7 +75,7 @@ struct NormGradient {
 
 // [matrices, rows, columns] -> [matrices, columns]
 template <class T>
-using Fold = void (*)(const T* x, Index matrices, Index rows, Index columns, T* out);
+using Reducer = void (*)(const T* x, Index matrices, Index rows, Index columns, T* out);
 
 // The loops that exist for both float and Int64.
 template <class T>
@@ -86,8 +86,8 @@ struct NumberLoops {
   // out may be an operand whose period is `count`.
   void (*apply)(Function function, const Run<T>* operands, T* out, Index count);
   void (*shuffle)(const T* source, const Shuffle* shuffles, Index count, T* out);
-  // Null for a function that cannot fold.
-  Fold<T> (*fold)(Function function);
+  // Null for a function that cannot reduce.
+  Reducer<T> (*reduction)(Function function);
 };
 
 struct Loops {

@@ -35,9 +35,9 @@ KERNELSERVE_INLINE void across(Index columns, const Body& body) {
   }
 }
 
-// Folds a row with `merge`, which takes vectors and floats alike. Two chains hide its latency.
+// Reduces a row with `merge`, which takes vectors and floats alike. Two chains hide its latency.
 template <class Merge>
-KERNELSERVE_INLINE float fold(const float* x, Index count, float start, const Merge& merge) {
+KERNELSERVE_INLINE float reduction(const float* x, Index count, float start, const Merge& merge) {
   Index i = 0;
   if (count >= kLanes) {
     Vector even = load(x), odd = Vector{} + start;
@@ -64,7 +64,7 @@ KERNELSERVE_INLINE float sum(const float* x, Index count) {
   double total = 0;
   for (Index begin = 0; begin < count; begin += kPiece) {
     const Index size = count - begin < kPiece ? count - begin : kPiece;
-    total += fold(x + begin, size, 0, [](auto a, auto b) { return a + b; });
+    total += reduction(x + begin, size, 0, [](auto a, auto b) { return a + b; });
   }
   return static_cast<float>(total);
 }
@@ -107,7 +107,7 @@ void sum_rows(const float* x, Index rows, Index columns, float* out) {
   const Index count = rows * columns;
   for (Index at = 0; at < count; at += columns) {
     const float top =
-        fold(x + at, columns, -kInfinity, [](auto a, auto b) { return a > b ? a : b; });
+        reduction(x + at, columns, -kInfinity, [](auto a, auto b) { return a > b ? a : b; });
     each(columns, [=](Index i) { out[at + i] = x[at + i] - top; });
   }
   if (!log) unary(Function::exp, out, out, count);

@@ -7,7 +7,7 @@ _Shape: TypeAlias = Sequence[int]
 _Input: TypeAlias = Resident | memoryview | bytes | None
 
 class StepFailed(Exception):
-    """args are the group of the step that met a bad value, and a message."""
+    """args are the step that met a bad value, and a message."""
 
 class Cancelled(Exception): ...
 
@@ -28,16 +28,18 @@ class Executable:
     def __init__(
         self,
         input_bytes_and_alignments: Sequence[tuple[int, int]],
-        kernels_inputs_outputs_and_groups: Sequence[tuple[Kernel, list[int], list[int], int]],
+        kernels_inputs_outputs_and_steps: Sequence[tuple[Kernel, list[int], list[int], int]],
         outputs: Sequence[int],
-        groups: int,
+        steps: int,
+        folded_slots_sources_and_digests: Sequence[tuple[int, list[int], bytes]],
         /,
     ) -> None: ...
     def run(
         self, inputs: list[_Input], cancellation: Cancellation | None, /
-    ) -> tuple[list[memoryview], list[tuple[str, float]], float]:
-        """The outputs, each group's implementation and microseconds, and those spent packing."""
-    def prepare(self, inputs: list[_Input], /) -> None: ...
+    ) -> tuple[list[memoryview], str, list[float], float]:
+        """The outputs, a line naming each step's implementation, each step's microseconds, and
+        those spent packing."""
+    def prepare(self, inputs: list[_Input], cancellation: Cancellation | None, /) -> None: ...
 
 def allocate(nbytes: int, /) -> memoryview: ...
 def configure(threads: int, pool_bytes: int, /) -> None: ...
@@ -86,6 +88,7 @@ def layer_norm_grad(
 ) -> Kernel: ...
 def axpy(sign: float, x: str, y: str, out: str | None, height: int, width: int, /) -> Kernel: ...
 def merge_rows(dtypes: Sequence[str], out: str, height: int, width: int, /) -> Kernel: ...
+def exact_rows(sign: int, out: str, height: int, width: int, /) -> Kernel: ...
 def product(
     *,
     x: tuple[str, _Shape, bool],

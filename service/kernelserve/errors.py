@@ -59,6 +59,9 @@ class ServiceError(Exception):
         self.message = message
         self.details = details
 
+    def copy(self) -> ServiceError:
+        return ServiceError(self.code, self.message, **self.details)
+
     def within(self, place: str) -> ServiceError:
         """The same error, with the operator or step that met it in front of the message."""
         return ServiceError(self.code, f"{place}: {self.message}", **self.details)
@@ -72,7 +75,11 @@ def unknown_name(code: str, kind: str, name: str, known: Iterable[str]) -> Servi
     """An error for a name that is not among `known`, which suggests the nearest one."""
     names = list(known)
     name = name[:80]
-    nearest = difflib.get_close_matches(name.lower(), names, n=1, cutoff=0.4)
-    hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
     choices = f" Choose from: {', '.join(names)}." if 0 < len(names) <= 20 else ""
-    return ServiceError(code, f"unknown {kind} {name!r}.{hint}{choices}")
+    return ServiceError(code, f"unknown {kind} {name!r}.{suggestion(name, names)}{choices}")
+
+
+def suggestion(name: str, known: Iterable[str]) -> str:
+    """A sentence to append, or nothing."""
+    nearest = difflib.get_close_matches(name[:80].lower(), list(known), n=1, cutoff=0.4)
+    return f" Did you mean {nearest[0]!r}?" if nearest else ""

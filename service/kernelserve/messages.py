@@ -7,6 +7,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypedDict
 
+import msgspec
+
 from kernelserve.wire import Sparse, Tensor, Value
 
 
@@ -18,39 +20,6 @@ class Call:
     inputs: dict[str, Value]
     attrs: dict[str, Any] = field(default_factory=dict)
     outputs: list[str] | None = None
-
-
-@dataclass(slots=True)
-class Step:
-    """A string among `inputs`, alone or in a list, names a program input or an earlier result."""
-
-    op: str
-    inputs: dict[str, Value | str]
-    attrs: dict[str, Any] = field(default_factory=dict)
-    outputs: dict[str, str] = field(default_factory=dict)
-
-
-@dataclass(slots=True, frozen=True)
-class Declared:
-    """An input's dtype and shape. A string in the shape names a dimension."""
-
-    dtype: str
-    shape: tuple[int | str, ...]
-
-
-@dataclass(slots=True)
-class Program:
-    steps: list[Step]
-    outputs: list[str]
-    signature: dict[str, Declared] = field(default_factory=dict)
-
-
-@dataclass(slots=True)
-class Run:
-    """A program and its inputs."""
-
-    program: Program
-    inputs: dict[str, Value]
 
 
 @dataclass(slots=True)
@@ -68,16 +37,6 @@ class ModelShapes:
 
     name: str
     dims: dict[str, int]
-
-
-@dataclass(slots=True)
-class Model:
-    """A program whose steps also name `weights`. `warmup` lists sizes of the named dimensions."""
-
-    name: str
-    program: Program
-    weights: dict[str, Tensor]
-    warmup: list[dict[str, int]]
 
 
 class Extent(NamedTuple):
@@ -106,7 +65,9 @@ class Stamp(TypedDict):
     version: int
 
 
-class KernelReport(TypedDict):
+class KernelReport(msgspec.Struct, gc=False):
+    """A struct, since a long program has thousands to make and to encode."""
+
     op: str
     impl: str
     cache: str

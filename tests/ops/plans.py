@@ -3,22 +3,25 @@
 import numpy as np
 
 from kernelserve import _native
-from kernelserve.lowering.builder import Limits, PlanBuilder
-from kernelserve.runtime.cpus import usable_cpus
+from kernelserve.lowering.builder import PlanBuilder
+from kernelserve.lowering.cost import Limits
+from kernelserve.lowering.slots import Slot
+from kernelserve.runtime.machine import usable_cpus
 
 INTEGERS = ["bool", "uint8", "int8", "int32", "int64"]
 LOWEST, HIGHEST = -(2**63), 2**63 - 1
 
 
 def run_with_report(lower, *arrays):
-    """The result of `lower(graph, *tensors)`, and the names of the kernels that ran."""
+    """The result of `lower(builder, *slots)`, and the names of the kernels that ran."""
     _native.configure(usable_cpus(), 1 << 26)
-    graph = PlanBuilder(Limits(memory=1 << 30, work=1e12, rank=16))
-    feeds = [graph.feed(x.dtype.name, x.shape, ragged=False, bare=False) for x in arrays]
-    out = graph.owned(lower(graph, *feeds))
-    plan = graph.finish([out], 1)
-    (data,), ((kernels, _),), _ = plan.run([*(x.tobytes() for x in arrays), *graph.constants])
-    return np.frombuffer(data, out.dtype).reshape(out.shape), kernels
+    builder = PlanBuilder(Limits(memory=1 << 30, work=1e12, rank=16), {})
+    out = builder.owned(
+        lower(builder, *[builder.feed(Slot(x.dtype.name, x.shape, 0)) for x in arrays])
+    )
+    inputs = [*(x.tobytes() for x in arrays), *builder.numbers]
+    (data,), kernels, _, _ = builder.finish([out], 1, {}).run(inputs, None)
+    return np.frombuffer(data, out.dtype).reshape(out.shape), kernels.strip()
 
 
 def run(lower, *arrays):

@@ -11,7 +11,8 @@ import msgspec
 from kernelserve import wire
 from kernelserve.errors import ServiceError, unknown_name
 from kernelserve.formats import requests
-from kernelserve.messages import Call, ModelRun, Result, Run
+from kernelserve.formats.program import Program
+from kernelserve.messages import Call, ModelRun, Result
 from kernelserve.ops import OPERATORS
 
 from . import encoding
@@ -41,7 +42,7 @@ async def run_model(exchange: Exchange, name: str) -> Reply:
     return await _answer(exchange, await exchange.read(partial(requests.read_model_run, name)))
 
 
-async def _answer(exchange: Exchange, request: Call | Run | ModelRun) -> Reply:
+async def _answer(exchange: Exchange, request: Call | Program | ModelRun) -> Reply:
     caller = exchange.caller()
     decoded = perf_counter_ns()
     result = await exchange.service.engine.execute(request, caller)
@@ -57,7 +58,10 @@ async def _answer(exchange: Exchange, request: Call | Run | ModelRun) -> Reply:
 
 async def _encode(exchange: Exchange, result: Result, decoded: int) -> Reply:
     executed = perf_counter_ns()
-    document: dict[str, Any] = {"outputs": result.outputs, "kernels": result.kernels}
+    document: dict[str, Any] = {
+        "outputs": result.outputs,
+        "kernels": msgspec.to_builtins(result.kernels),
+    }
     if result.variables:
         document["variables"] = result.variables
     # The timing covers the encoding, so it is encoded last, in place of this null.

@@ -117,7 +117,7 @@ async def _warm_up(exchange: Exchange) -> Reply:
                 raise ServiceError("caller_gone", "the caller has left")
             if caller.deadline and perf_counter() > caller.deadline:
                 raise ServiceError("deadline_exceeded", "the deadline has passed")
-            built += await exchange.service.engine.warm(plan)
+            built += await exchange.service.engine.warm(plan, caller)
         except ServiceError as error:
             raise error.within(f"plan {index}") from None
         await asyncio.sleep(0)  # a plan that is cached already gives the loop no turn

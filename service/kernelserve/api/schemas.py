@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from kernelserve.ir.operator import Attr, Input, Operator
+from kernelserve.ir.operator import Operator
+from kernelserve.ir.schema import Attr, Input
 from kernelserve.wire import ITEM_SIZES, NON_FINITE
 
 from .metrics import PHASES

@@ -127,7 +127,7 @@ def _read_request(
     outputs = list(options.binary) or None
     attrs = {key: value for key, value in parameters.items() if not _RESERVED.fullmatch(str(key))}
     if is_operator:
-        attrs = requests.read_attrs(name, dict(_with_lists(name, attrs)))
+        attrs = dict(_with_lists(name, attrs))
         lists = {each.name for each in OPERATORS[name].inputs if each.many}
         return Call(name, _gather(tensors, lists), attrs, outputs), options
     if attrs:

@@ -9,24 +9,16 @@ import json
 import re
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
-from pydantic import (
-    AfterValidator,
-    BaseModel,
-    ConfigDict,
-    Field,
-    NonNegativeInt,
-    PlainValidator,
-    ValidationError,
-    model_validator,
-)
+from pydantic import Field, NonNegativeInt, ValidationError
 
-from kernelserve.errors import StartupError, unknown_name
-from kernelserve.messages import Declared, Model, Program, Step
-from kernelserve.wire import ITEM_SIZES, Tensor
+from kernelserve.errors import StartupError
+from kernelserve.wire import Tensor
 
+from .program import Declared, Map, Program, Step
 from .tensor_files import TensorFileError, read_tensors, refuse_lfs_pointer
 
 FORMAT_VERSION = 1
@@ -39,7 +31,25 @@ _NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}")
 _LITTER = frozenset({"lost+found", "__MACOSX", "__pycache__"})
 
 
-def load_models(folder: Path) -> list[Model]:
+class _ModelFile(Program):
+    format_version: Literal[1]
+    signature: Map[Declared]
+    steps: list[Step] = Field(min_length=1)
+    outputs: list[str] = Field(min_length=1)
+    warmup: list[dict[str, NonNegativeInt]] = Field([])
+
+
+@dataclass(slots=True)
+class SavedModel:
+    """A program whose steps also name `weights`. `warmup` lists sizes of the named dimensions."""
+
+    name: str
+    program: Program
+    weights: dict[str, Tensor]
+    warmup: list[dict[str, int]]
+
+
+def load_models(folder: Path) -> list[SavedModel]:
     """Every model in `folder`, by name. The folder may also be a single model."""
     try:
         if _exists(folder / PROGRAM_FILE):
@@ -67,74 +77,7 @@ def _exists(path: Path) -> bool:
     return path.exists()
 
 
-def _known_dtype(dtype: str) -> str:
-    if dtype not in ITEM_SIZES:
-        raise ValueError(unknown_name("invalid_program", "dtype", dtype, ITEM_SIZES).message)
-    return dtype
-
-
-def _dimension(size: object) -> object:
-    if (type(size) is int and size >= 0) or (isinstance(size, str) and size):
-        return size
-    raise ValueError(f'a dimension is a size or a name such as "batch", not {size!r}')
-
-
-def _operand(value: object) -> object:
-    if type(value) in (str, int, float):
-        return value
-    if isinstance(value, list) and all(isinstance(item, str) for item in value):
-        return value
-    raise ValueError(f"must be a name, a list of names or a number; tensors go in {WEIGHTS_FILE}")
-
-
-class _Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", strict=True)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _null_means_absent(cls, fields: object) -> object:
-        if not isinstance(fields, dict):
-            raise ValueError("must be a JSON object")
-        return {key: value for key, value in fields.items() if value is not None}
-
-
-class _Input(_Section):
-    dtype: Annotated[str, AfterValidator(_known_dtype)]
-    shape: list[Annotated[int | str, PlainValidator(_dimension)]]
-
-
-class _Step(_Section):
-    op: str
-    inputs: dict[str, Annotated[Any, AfterValidator(_operand)] | None]
-    attrs: dict[str, Any] = {}
-    outputs: dict[str, str]
-
-
-class _ModelFile(_Section):
-    format_version: Literal[1]
-    signature: dict[str, _Input]
-    steps: list[_Step] = Field(min_length=1)
-    outputs: list[str] = Field(min_length=1)
-    warmup: list[dict[str, NonNegativeInt]] = []
-
-    def program(self) -> Program:
-        steps = [
-            Step(
-                step.op,
-                {name: value for name, value in step.inputs.items() if value is not None},
-                step.attrs,
-                step.outputs,
-            )
-            for step in self.steps
-        ]
-        signature = {
-            name: Declared(declared.dtype, tuple(declared.shape))
-            for name, declared in self.signature.items()
-        }
-        return Program(steps, self.outputs, signature)
-
-
-def _load_model(folder: Path) -> Model:
+def _load_model(folder: Path) -> SavedModel:
     if not _NAME.fullmatch(folder.name):
         raise StartupError(
             f"--models: rename the folder {str(folder)!r}. A model's name is up to 128 letters, "
@@ -147,7 +90,7 @@ def _load_model(folder: Path) -> Model:
             "model, or have a name that starts with a dot."
         )
     described = _read_model_file(path)
-    model = Model(folder.name, described.program(), _read_weights(folder), described.warmup)
+    model = SavedModel(folder.name, described, _read_weights(folder), described.warmup)
     for problem in (*_name_problems(model, folder), *_warmup_problems(model)):
         raise StartupError(f"{path}: {problem}")
     return model
@@ -162,18 +105,19 @@ def _read_model_file(path: Path) -> _ModelFile:
         raise StartupError(f"cannot load {path}: {error}") from error
     except (ValueError, RecursionError) as error:
         raise StartupError(f"{path} is not valid JSON: {error}") from error
-    version = document.get("format_version") if isinstance(document, dict) else None
+    if not isinstance(document, dict):
+        raise StartupError(f"{path} must be a JSON object")
+    version = document.get("format_version")
     if isinstance(version, int) and version != FORMAT_VERSION:
         raise StartupError(
             f"{path}: format_version is {version} and this release reads {FORMAT_VERSION}. "
             "If a newer release saved the model, upgrade kernelserve."
         )
     try:
-        return _ModelFile.model_validate(document)
+        return _ModelFile.model_validate(document, context={"weights": WEIGHTS_FILE})
     except ValidationError as error:
         problems = [
-            f"{'.'.join(map(str, problem['loc'])) or 'the file'}: "
-            f"{problem['msg'].removeprefix('Value error, ')}"
+            f"{'.'.join(map(str, problem['loc']))}: {problem['msg'].removeprefix('Value error, ')}"
             for problem in error.errors()[:5]
         ]
         raise StartupError(f"{path}: {'; '.join(problems)}") from error
@@ -196,11 +140,12 @@ def _read_weights(folder: Path) -> dict[str, Tensor]:
         raise StartupError(f"cannot load the weights {path}: {error}") from error
 
 
-def _name_problems(model: Model, folder: Path) -> Iterator[str]:
-    for name in model.program.signature:
+def _name_problems(model: SavedModel, folder: Path) -> Iterator[str]:
+    inputs = {*model.program.signature, *model.program.inputs}
+    for name in inputs:
         if name in model.weights:
             yield f"{name!r} is both an input and a tensor in {WEIGHTS_FILE}"
-    known = {*model.program.signature, *model.weights}
+    known = {*inputs, *model.weights}
     for index, step in enumerate(model.program.steps):
         for value in step.inputs.values():
             for source in value if isinstance(value, list) else [value]:
@@ -214,7 +159,7 @@ def _name_problems(model: Model, folder: Path) -> Iterator[str]:
         known.update(step.outputs.values())
 
 
-def _warmup_problems(model: Model) -> Iterator[str]:
+def _warmup_problems(model: SavedModel) -> Iterator[str]:
     shapes = (declared.shape for declared in model.program.signature.values())
     named = {size for shape in shapes for size in shape if isinstance(size, str)}
     for index, sizes in enumerate(model.warmup):

@@ -8,50 +8,39 @@ from typing import Any, TypeVar
 
 from kernelserve import wire
 from kernelserve.errors import ServiceError, StartupError, unknown_name
-from kernelserve.messages import Call, Declared, ModelRun, ModelShapes, Program, Run, Step
-from kernelserve.ops import OPERATORS
+from kernelserve.messages import Call, ModelRun, ModelShapes
 from kernelserve.settings import Settings
 from kernelserve.wire import Tensor, brief
 
-T = TypeVar("T")
-Warmup = Call | Run | ModelShapes
+from .program import Program, read_program
 
-_CALL_KEYS = frozenset({"inputs", "attrs", "outputs"})
-_STEP_KEYS = _CALL_KEYS | {"op"}
-_RUN_KEYS = frozenset({"inputs", "steps", "outputs", "signature"})
+T = TypeVar("T")
+Warmup = Call | Program | ModelShapes
+
+_CALL_KEYS = frozenset({"op", "inputs", "attrs", "outputs"})
 
 
 def read_call(op: str, document: Any, specs: bool = False) -> Call:
     try:
-        fields = read_fields(document, _STEP_KEYS, "the body")
+        fields = read_fields(document, _CALL_KEYS, "the body")
         if fields.get("op") not in (None, op):
             raise invalid(f"the body names another operator, {brief(fields['op'])}")
         return Call(
             op,
             _read_inputs(fields.get("inputs"), specs=specs),
-            read_attrs(op, fields.get("attrs")),
+            read_map(fields.get("attrs"), "attrs"),
             _read_names(fields.get("outputs")),
         )
     except ServiceError as error:
         raise error.within(op[:80]) from None
 
 
-def read_run(settings: Settings, document: Any, specs: bool = False) -> Run:
-    fields = read_fields(document, _RUN_KEYS, "a program")
-    steps, outputs = fields.get("steps"), _read_names(fields.get("outputs"))
-    if type(steps) is not list:
-        raise invalid(f"a program's steps must be a list, but are {brief(steps)}")
-    if outputs is None:
-        raise invalid("a program needs outputs: a list of the names to return, which may be empty")
-    signature = read_map(fields.get("signature"), "signature")
-    inputs = read_map(fields.get("inputs"), "inputs")
-    _check_program_size(settings, len(steps), max(len(inputs), len(signature), len(outputs)))
-    program = Program(
-        [_read_step(index, step, specs) for index, step in enumerate(steps)],
-        outputs,
-        {name: _read_declared(name, entry) for name, entry in signature.items()},
-    )
-    return Run(program, _read_inputs(inputs, specs=specs))
+def read_run(settings: Settings, document: Any, specs: bool = False) -> Program:
+    if type(document) is dict:
+        parts = map(document.get, ("steps", "inputs", "signature", "outputs"))
+        steps, *names = (len(part) if isinstance(part, list | dict) else 0 for part in parts)
+        _check_program_size(settings, steps, max(names))
+    return read_program(document, specs=specs)
 
 
 def _check_program_size(settings: Settings, steps: int, names: int) -> None:
@@ -101,25 +90,6 @@ def read_warmup_file(settings: Settings, path: Path) -> list[Warmup]:
         raise StartupError(f"--warmup {path}: {error}".replace("the body", "the file")) from error
 
 
-def read_attrs(op: str, node: Any) -> dict[str, Any]:
-    """The attributes as sent, but for JSON's spelling of numbers and other spellings of dtypes."""
-    if node is None:
-        return {}
-    attrs = read_map(node, "attrs")
-    declared = OPERATORS[op].attr_named if op in OPERATORS else {}
-    for name, value in attrs.items():
-        if type(value) is not str or name not in declared:
-            continue
-        if declared[name].kind == "dtype":
-            try:
-                attrs[name] = wire.parse_dtype(value)[0]
-            except wire.WireError as error:
-                raise ServiceError("invalid_attribute", f"{name}: {error}") from None
-        elif declared[name].kind in ("number", "scale"):
-            attrs[name] = wire.NON_FINITE.get(value, value)
-    return attrs
-
-
 def read_fields(node: Any, known: Collection[str], what: str) -> dict[str, Any]:
     """A map with a fixed set of keys. A misspelt one would otherwise be ignored in silence."""
     if type(node) is not dict:
@@ -162,11 +132,11 @@ def read_map(node: Any, what: str) -> dict[str, Any]:
     return entries
 
 
-def _read_inputs(node: Any, specs: bool = False, names: bool = False) -> dict[str, Any]:
+def _read_inputs(node: Any, specs: bool = False) -> dict[str, Any]:
     inputs = read_map(node, "inputs")
     for name, value in inputs.items():
         try:
-            inputs[name] = wire.read_value(value, specs=specs, names=names)
+            inputs[name] = wire.read_value(value, specs=specs)
         except wire.WireError as error:
             raise _refusal(f"input {brief(name)}", error) from None
     return inputs
@@ -176,33 +146,6 @@ def _read_names(node: Any) -> list[str] | None:
     if node is not None and (type(node) is not list or any(type(n) is not str for n in node)):
         raise invalid(f"outputs must be a list of names, but is {brief(node)}")
     return node
-
-
-def _read_step(index: int, node: Any, specs: bool) -> Step:
-    op = None
-    try:
-        fields = read_fields(node, _STEP_KEYS, "a step")
-        op = fields.get("op")
-        if type(op) is not str:
-            raise invalid(f"op must be an operator's name, but is {brief(op)}")
-        outputs = read_map(fields.get("outputs"), "a step's outputs")
-        for name in outputs.values():
-            if type(name) is not str:
-                raise invalid(f'outputs must name results, as {{"out": "h"}}, not {brief(outputs)}')
-        inputs = _read_inputs(fields.get("inputs"), specs=specs, names=True)
-        return Step(op, inputs, read_attrs(op, fields.get("attrs")), outputs)
-    except ServiceError as error:
-        known = type(op) is str and op in OPERATORS
-        raise error.within(f"step {index} ({op})" if known else f"step {index}") from None
-
-
-def _read_declared(name: str, node: Any) -> Declared:
-    place = f"signature of {brief(name)}"
-    fields = read_fields(node, {"dtype", "shape"}, place)
-    shape = fields.get("shape")
-    if type(shape) is not list or not all(_is_size(n) or (type(n) is str and n) for n in shape):
-        raise invalid(f"{place}: shape must list sizes and dimension names, but is {brief(shape)}")
-    return Declared(checked(place, wire.parse_dtype, fields.get("dtype"))[0], tuple(shape))
 
 
 def _read_plan(settings: Settings, entry: Any) -> Warmup:

@@ -7,9 +7,9 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 from kernelserve.errors import ServiceError, unknown_name
-from kernelserve.wire import ITEM_SIZES
+from kernelserve.wire import WireError, parse_dtype
 
-from .operator import Attr
+from .schema import Attr
 
 _LARGEST_FLOAT32 = 3.4028234e38
 _LONGEST_SHAPE = 64
@@ -57,7 +57,7 @@ def _scale(attr: Attr, value: Any) -> float | tuple[float, ...]:
 
 
 def _choice(attr: Attr, value: Any) -> str:
-    choices = tuple(ITEM_SIZES) if attr.kind == "dtype" else attr.choices
+    choices = attr.choices
     if attr.expected and value not in choices:
         raise _Unfit(attr.expected)
     if not isinstance(value, str):
@@ -65,6 +65,13 @@ def _choice(attr: Attr, value: Any) -> str:
     if value not in choices:
         raise unknown_name("invalid_attribute", attr.name, value, choices)
     return value
+
+
+def _dtype(attr: Attr, value: Any) -> str:
+    try:
+        return parse_dtype(value)[0]
+    except WireError as error:
+        raise ServiceError("invalid_attribute", f"{attr.name}: {error}") from None
 
 
 def _list(attr: Attr, value: Any) -> tuple[int | str, ...]:
@@ -84,7 +91,7 @@ _PARSERS: dict[str, Callable[[Attr, Any], Hashable]] = {
     "number": _number,
     "scale": _scale,
     "choice": _choice,
-    "dtype": _choice,
+    "dtype": _dtype,
     "axes": _list,
     "dims": _list,
 }

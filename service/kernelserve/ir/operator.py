@@ -1,83 +1,70 @@
-"""How an operator is declared. Checks, /v1/ops, OpenAPI and the reference all come from here."""
+"""An operator: a schema, the rule for its types, and the way to its kernels."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
-if TYPE_CHECKING:
-    from kernelserve.lowering.context import LoweringContext
+from kernelserve.errors import ServiceError
+from kernelserve.wire import FLOAT_DTYPES
 
-# "scale" is one number or a list of them. "dims" is a list of integers and dimension names.
-AttrKind = Literal["flag", "int", "number", "scale", "choice", "dtype", "axes", "dims"]
+from .inference import InferenceContext
+from .schema import OUT_DTYPE, Input, Output, Schema, Write
+from .types import TensorType, Type
 
-
-@dataclass(frozen=True, slots=True)
-class Input:
-    name: str
-    doc: str
-    optional: bool = False
-    indices: bool = False  # a bare list is read as int64
-    data: bool = True  # takes part in deciding the result's dtype
-    sparse: bool = False  # may be sparse rows
-    many: bool = False  # a list of values
-    weight: bool = False  # worth keeping resident; calls that share it can be merged
-    differentiable: bool = True
+Types: TypeAlias = Mapping[str, Type]
 
 
-@dataclass(frozen=True, slots=True)
-class Attr:
-    name: str
-    kind: AttrKind
-    default: Any
-    doc: str
-    required: bool = False
-    choices: tuple[str, ...] = ()
-    expected: str = ""  # describes the choices where suggesting the nearest one would mislead
-    runtime: bool = False  # read on every call, so that a new value needs no new plan
-    differentiable: bool = True  # the gradient operator takes it too
-
-
-@dataclass(frozen=True, slots=True)
-class Output:
-    name: str
-    doc: str
-    optional: bool = False  # returned only when asked for
-    needs: str | None = None  # exists only if this input is given and is a float tensor
-    many: bool = False  # one for each entry of a list input: name_0, name_1, ...
-
-
-OUT_DTYPE = Attr("out_dtype", "dtype", None, "Overrides the dtype of the results")
-
-
-@dataclass(frozen=True, slots=True)
-class Operator:
-    name: str
-    doc: str
-    inputs: tuple[Input, ...]
-    attrs: tuple[Attr, ...]
-    outputs: tuple[Output, ...]
-    lower: Callable[[LoweringContext], None]  # checks a use of the operator and emits its kernels
-    example: Mapping[str, Any]  # a request body that runs
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Operator(Schema):
+    # Makes every check, and gives the type of each output that is wanted, or of more.
+    infer: Callable[[InferenceContext], Types]
+    # Emits kernels for a use that `infer` has passed. It takes a LoweringContext.
+    lower: Callable[[Any], None]
     batching: Literal["rows", "sequences"] | None = None  # how calls merge along x's first axis
-    input_named: Mapping[str, Input] = field(init=False)
-    attr_named: Mapping[str, Attr] = field(init=False)
-    usual_outputs: frozenset[str] | None = field(init=False)  # None if they depend on the inputs
 
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "attrs", (*self.attrs, OUT_DTYPE))
-        object.__setattr__(self, "input_named", {each.name: each for each in self.inputs})
-        object.__setattr__(self, "attr_named", {each.name: each for each in self.attrs})
-        usual = frozenset(each.name for each in self.outputs if not each.optional)
-        depends = "in_place" in self.attr_named or any(each.needs for each in self.outputs)
-        object.__setattr__(self, "usual_outputs", None if depends else usual)
+    def output_types(
+        self,
+        inputs: Mapping[str, Sequence[Type]],
+        attrs: Mapping[str, Any],
+        wanted: Collection[str] | None,
+    ) -> Types:
+        """Checks a use of the operator. `wanted` of None asks for the usual outputs."""
+        ctx = InferenceContext(self, inputs, attrs, wanted)
+        types = self.infer(ctx)
+        ctx.check_runtime_attrs()
+        if write := self.written(attrs):
+            _check_write(ctx, write)
+        return {name: types[name] for name in ctx.wanted}
+
+
+def not_a_variable(write: Write) -> ServiceError:
+    message = f'{write.flag} needs {write.input} to be a variable, as in {{"ref": "table"}}'
+    return ServiceError("invalid_request", message)
+
+
+def _check_write(ctx: InferenceContext, write: Write) -> None:
+    """Whether the input is indeed a variable is checked on every call."""
+    name, (x,) = write.input, ctx.inputs[write.input]
+    if not isinstance(x, TensorType):
+        raise not_a_variable(write)
+    if x.dtype not in FLOAT_DTYPES:
+        message = f"{write.flag} needs floats, but {name} is {x.dtype} {x}"
+        raise ServiceError("dtype_mismatch", message)
+    if (dtype := ctx.dtype(x.dtype)) != x.dtype:
+        message = f"a variable keeps its dtype: {name} is {x.dtype}, and out_dtype {dtype}"
+        raise ServiceError("variable_conflict", message)
 
 
 def gradient_of(
-    forward: Operator, lower: Callable[[LoweringContext], None], out_shape: tuple[int, ...]
+    forward: Operator,
+    lower: Callable[[Any], None],
+    out_shape: tuple[int, ...],
+    infer: Callable[[InferenceContext], Types] | None = None,
 ) -> Operator:
     """Declares `<forward>_grad`. `out_shape` is that of the result of the forward example."""
     grad_out = Input("grad_out", "Gradient of the loss with respect to `out`", data=False)
@@ -95,6 +82,21 @@ def gradient_of(
             for each in forward.inputs
             if each.differentiable
         ),
+        infer=infer or partial(_infer_gradients, forward),
         lower=lower,
         example=example,
     )
+
+
+def _infer_gradients(forward: Operator, ctx: InferenceContext) -> Types:
+    """The forward operator makes the checks, and each gradient is shaped like its input."""
+    inputs = {name: types for name, types in ctx.inputs.items() if name != "grad_out"}
+    attrs = {**ctx.attrs, "out_dtype": "float32"}
+    ctx.grad_out(forward.output_types(inputs, attrs, ["out"])["out"].shape)
+    gradients = {}
+    for spec in forward.inputs:
+        for index, x in enumerate(inputs.get(spec.name, ())):
+            name = f"grad_{spec.name}_{index}" if spec.many else f"grad_{spec.name}"
+            if ctx.wants(name):
+                gradients[name] = TensorType(ctx.gradient_dtype(spec.name, index), x.shape)
+    return gradients

@@ -6,6 +6,7 @@ whether they surely are not. Symbolic sizes have no order.
 
 from __future__ import annotations
 
+import itertools
 import math
 import operator
 from collections import Counter
@@ -15,12 +16,19 @@ from typing import NamedTuple, TypeAlias
 
 Size: TypeAlias = "int | Symbolic"
 
+LARGEST = 1 << 59  # no tensor has a longer dimension, or more elements
+
+# A size that would take more names and numbers than this to write gets a fresh name instead.
+_HEAVIEST = 200
+_serials = itertools.count()
+
 
 class _Call(NamedTuple):
     """A function of sizes, which has to wait for their values."""
 
     function: Callable[..., int]
     arguments: tuple[Size, ...]
+    weight: int
 
     def __str__(self) -> str:
         if self.function is operator.floordiv:
@@ -39,6 +47,8 @@ class Symbolic:
         return _sum([*self.terms, *_terms(other)])
 
     def __mul__(self, other: Size) -> Size:
+        if isinstance(other, Symbolic) and _weight(self) * _weight(other) > _HEAVIEST:
+            return unknown()
         return _sum(
             (tuple(sorted(left + right, key=str)), a * b)
             for left, a in self.terms
@@ -59,6 +69,9 @@ class Symbolic:
     def __floordiv__(self, divisor: Size) -> Size:
         if self == divisor:
             return 1
+        if isinstance(divisor, int) and divisor > 1 and (nested := self._quotient()):
+            dividend, inner = nested
+            return dividend // (inner * divisor)
         if len(terms := _terms(divisor)) == 1:
             ((by, scale),) = terms
             if all(n % scale == 0 and Counter(by) <= Counter(each) for each, n in self.terms):
@@ -67,6 +80,14 @@ class Symbolic:
 
     def __rfloordiv__(self, dividend: int) -> Size:
         return dividend and deferred(operator.floordiv, dividend, self)
+
+    def _quotient(self) -> tuple[Size, int] | None:
+        """This as `a // k`, if it is such a quotient plus a number, as a strided window gives."""
+        offset = dict(self.terms).get((), 0)
+        match _as_call(self - offset):
+            case _Call(operator.floordiv, (dividend, int(divisor)), _) if divisor > 0:
+                return dividend + offset * divisor, divisor
+        return None
 
     def __str__(self) -> str:
         texts = (
@@ -82,15 +103,66 @@ def named(name: str) -> Symbolic:
     return Symbolic(frozenset({((name,), 1)}))
 
 
+def unknown() -> Symbolic:
+    """A size that nothing is known about. It cannot be evaluated."""
+    return named(f"?{next(_serials)}")
+
+
+def name_of(size: Size) -> str | None:
+    """The name that the size was given, if it is nothing more."""
+    factor = _as_factor(size)
+    return factor if isinstance(factor, str) and not factor.startswith("?") else None
+
+
 def deferred(function: Callable[..., int], *arguments: Size) -> Size:
     """`function(*arguments)`: now if they are all known, and else when they are."""
     if all(isinstance(each, int) for each in arguments):
         return function(*arguments)
-    return Symbolic(frozenset({((_Call(function, arguments),), 1)}))
+    if (weight := 1 + sum(map(_weight, arguments))) > _HEAVIEST:
+        return unknown()
+    return Symbolic(frozenset({((_Call(function, arguments, weight),), 1)}))
+
+
+def minimum(a: Size, b: Size) -> Size:
+    return a if a == b else deferred(min, *sorted((a, b), key=str))
+
+
+def broadcast(a: Size, b: Size) -> Size | None:
+    """The size that both stretch to, or None if they surely clash."""
+    if a == b or 1 in (a, b):
+        return b if a == 1 else a
+    if isinstance(a, int) or isinstance(b, int):
+        return None if type(a) is type(b) else a if isinstance(a, int) else b
+    for whole, part in (a, b), (b, a):
+        match _as_call(part):  # as when positions are sliced from a table to a sequence's length
+            case _Call(function, (int(most), other), _) if function is min and most > 0:
+                if other == whole:
+                    return whole
+    operands = {each for size in (a, b) for each in _stretched(size)}
+    return deferred(_broadcast, *sorted(operands, key=str))
+
+
+def _broadcast(*sizes: int) -> int:
+    return next((size for size in sizes if size != 1), 1)
+
+
+def _stretched(size: Size) -> tuple[Size, ...]:
+    call = _as_call(size)
+    return call.arguments if call and call.function is _broadcast else (size,)
 
 
 def differ(a: Size, b: Size) -> bool:
     return a != b and isinstance(a - b, int)
+
+
+def exceeds(size: Size, limit: int) -> bool:
+    """Whether it surely does."""
+    return isinstance(size, int) and size > limit
+
+
+def is_natural(size: Size) -> bool:
+    """Whether it surely is not negative, as no named size is."""
+    return all(n > 0 and all(isinstance(f, str) for f in factors) for factors, n in _terms(size))
 
 
 def total(sizes: Iterable[Size]) -> Size:
@@ -118,6 +190,24 @@ def evaluate(size: Size, values: Mapping[str, int]) -> int:
 
 def _terms(size: Size) -> frozenset[tuple[_Product, int]]:
     return size.terms if isinstance(size, Symbolic) else frozenset({((), size)} if size else ())
+
+
+def _as_factor(size: Size) -> str | _Call | None:
+    match list(_terms(size)):
+        case [((factor,), 1)]:
+            return factor
+    return None
+
+
+def _as_call(size: Size) -> _Call | None:
+    return factor if isinstance(factor := _as_factor(size), _Call) else None
+
+
+def _weight(size: Size) -> int:
+    return sum(
+        max(1, sum(1 if isinstance(each, str) else each.weight for each in factors))
+        for factors, _ in _terms(size)
+    )
 
 
 def _sum(terms: Iterable[tuple[_Product, int]]) -> Size:

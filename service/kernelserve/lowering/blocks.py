@@ -9,21 +9,23 @@ from itertools import groupby
 from typing import NamedTuple, overload
 
 from kernelserve import _native
-from kernelserve.ir.shapes import padded, strides_of
+from kernelserve.ir.shapes import Concrete, padded, strides_of
 from kernelserve.wire import ITEM_SIZES
 
-from .builder import ELEMENT_WORK, ROW_WORK, PlanBuilder, Shape, Slot
+from .builder import PlanBuilder
+from .cost import ELEMENT_WORK, ROW_WORK
 from .formula import Expression, evaluate, of
+from .slots import Slot
 
 
 class Placement(NamedTuple):
     """Where a block of `shape` elements is read and written, counted in elements."""
 
-    shape: Shape
+    shape: Concrete
     from_offset: int
-    from_strides: Shape
+    from_strides: Concrete
     to_offset: int
-    to_strides: Shape
+    to_strides: Concrete
 
 
 @overload
@@ -41,7 +43,7 @@ def cast(builder: PlanBuilder, x: Slot | None, dtype: str) -> Slot | None:
 
 
 def copy(
-    builder: PlanBuilder, parts: Sequence[tuple[Slot, Placement]], dtype: str, shape: Shape
+    builder: PlanBuilder, parts: Sequence[tuple[Slot, Placement]], dtype: str, shape: Concrete
 ) -> Slot:
     """A tensor put together from `parts`, and zero wherever they leave it uncovered."""
     parts = [(cast(builder, x, dtype), place) for x, place in parts if 0 not in place.shape]
@@ -133,7 +135,7 @@ def _wide_sum(builder: PlanBuilder, x: Slot, axes: Collection[int]) -> Slot:
 
 
 def sum_to(
-    builder: PlanBuilder, value: Expression, shape: Shape, target: Shape, dtype: str
+    builder: PlanBuilder, value: Expression, shape: Concrete, target: Concrete, dtype: str
 ) -> Slot:
     """Undoes a broadcast from `target` to `shape` by summing, as a gradient must."""
     axes = [axis for axis, size in enumerate(padded(target, len(shape))) if size != shape[axis]]

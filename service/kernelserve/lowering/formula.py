@@ -9,7 +9,9 @@ from typing import Any, TypeAlias
 
 from kernelserve import _native
 
-from .builder import ELEMENT_WORK, PlanBuilder, Slot
+from .builder import PlanBuilder
+from .cost import ELEMENT_WORK
+from .slots import Slot
 
 Expression: TypeAlias = "Formula | Slot | float"
 
@@ -84,8 +86,8 @@ def evaluate(
 
     code = _Code(builder, formula, exact)
     inputs, integers, instructions = list(code.inputs), tuple(code.integers), code.numbered()
-    dtypes = tuple(var.dtype for var in inputs)
-    shapes = tuple((1,) * (out.rank - var.rank) + var.shape for var in inputs)
+    dtypes = tuple(slot.dtype for slot in inputs)
+    shapes = tuple((1,) * (out.rank - slot.rank) + slot.shape for slot in inputs)
     build = partial(_native.map, instructions, integers, exact, dtypes, shapes, out.shape, dtype)
     terms = 1 + sum(len(operands) for _, operands in instructions)
     builder.emit(

@@ -7,11 +7,13 @@ from functools import partial
 from typing import NamedTuple
 
 from kernelserve import _native
-from kernelserve.ir.shapes import broadcast, padded, strides_of
+from kernelserve.ir.shapes import Concrete, broadcast, padded, strides_of
 
 from .blocks import Placement, cast, copy, sum_axes, sum_to
-from .builder import ELEMENT_WORK, ROW_WORK, PlanBuilder, Shape, Slot
+from .builder import PlanBuilder
+from .cost import ELEMENT_WORK, ROW_WORK
 from .formula import Expression, apply, evaluate, of
+from .slots import Slot
 
 # The longest inner dimension that goes to oneDNN whole. Its kernels count in 32 bits, a longer
 # float32 sum drifts, and 255 * 128 * this only just fits the int32 of an integer product.
@@ -22,28 +24,28 @@ _PART = 8192
 class Matrices(NamedTuple):
     """A tensor of rank 2 or more, seen as a batch of matrices that may be stored transposed."""
 
-    var: Slot
+    slot: Slot
     transposed: bool = False
 
     @property
-    def batch(self) -> Shape:
-        return self.var.shape[:-2]
+    def batch(self) -> Concrete:
+        return self.slot.shape[:-2]
 
     @property
     def rows(self) -> int:
-        return self.var.shape[-1 if self.transposed else -2]
+        return self.slot.shape[-1 if self.transposed else -2]
 
     @property
     def columns(self) -> int:
-        return self.var.shape[-2 if self.transposed else -1]
+        return self.slot.shape[-2 if self.transposed else -1]
 
     def flipped(self) -> Matrices:
-        return Matrices(self.var, not self.transposed)
+        return Matrices(self.slot, not self.transposed)
 
     def stacked(self) -> Matrices:
         """All the stored matrices as one tall one."""
-        shape = self.var.shape
-        return Matrices(self.var.view((math.prod(shape[:-1]), shape[-1])), self.transposed)
+        shape = self.slot.shape
+        return Matrices(self.slot.view((math.prod(shape[:-1]), shape[-1])), self.transposed)
 
 
 class Epilogue(NamedTuple):
@@ -57,7 +59,7 @@ class Epilogue(NamedTuple):
     quantization: tuple[Slot | None, ...] = ()
 
 
-def product_shape(x: Matrices, y: Matrices) -> Shape | None:
+def product_shape(x: Matrices, y: Matrices) -> Concrete | None:
     batch = broadcast(x.batch, y.batch)
     return None if batch is None or x.columns != y.rows else (*batch, x.rows, y.columns)
 
@@ -82,21 +84,21 @@ def multiply(
     rank = max(len(x.batch), len(y.batch))
     build = partial(
         _native.product,
-        x=(x.var.dtype, padded(x.batch, rank), x.transposed),
-        y=(y.var.dtype, padded(y.batch, rank), y.transposed),
+        x=(x.slot.dtype, padded(x.batch, rank), x.transposed),
+        y=(y.slot.dtype, padded(y.batch, rank), y.transposed),
         rows=x.rows,
         depth=x.columns,
         columns=y.columns,
-        y_may_be_resident=builder.is_feed(y.var),
+        y_may_be_resident=y.slot.may_be_resident,
         activation=activation or "identity",
         residual=residual.dtype if residual else "float32",
         out=dtype,
     )
     # Calling a kernel takes as long as this much work, however small its matrices are.
     calls = out.size // (x.rows * y.columns) * 20_000
-    work = 2 * out.size * x.columns + (x.var.size + y.var.size) * ELEMENT_WORK + calls
+    work = 2 * out.size * x.columns + (x.slot.size + y.slot.size) * ELEMENT_WORK + calls
     work += out.size // y.columns * ROW_WORK // 2
-    builder.emit(build, [x.var, y.var, bias, residual, *quantization], [out], work=work)
+    builder.emit(build, [x.slot, y.slot, bias, residual, *quantization], [out], work=work)
     return out
 
 
@@ -112,7 +114,7 @@ def multiply_exact(
 
     A zero point is one whole number, or for y one for each column.
     """
-    if x.columns <= DEEPEST and {x.var.dtype, y.var.dtype} <= {"int8", "uint8", "bool"}:
+    if x.columns <= DEEPEST and {x.slot.dtype, y.slot.dtype} <= {"int8", "uint8", "bool"}:
         x_zero, y_zero = (cast(builder, zero, "float32") for zero in (x_zero_point, y_zero_point))
         epilogue = Epilogue(quantization=(None, x_zero, None, y_zero))
         return multiply(builder, _as_bytes(builder, x), _as_bytes(builder, y), dtype, epilogue)
@@ -133,20 +135,20 @@ def multiply_exact(
 
 
 def _as_bytes(builder: PlanBuilder, x: Matrices) -> Matrices:
-    return x._replace(var=cast(builder, x.var, "int8")) if x.var.dtype == "bool" else x
+    return x._replace(slot=cast(builder, x.slot, "int8")) if x.slot.dtype == "bool" else x
 
 
 def _centred(builder: PlanBuilder, x: Matrices, zero_point: Slot | None) -> Slot:
     """`x` less its zero point, as int64."""
-    value = of(x.var)
+    value = of(x.slot)
     if zero_point:
         along_columns = (zero_point.size, 1) if x.transposed else (zero_point.size,)
         value -= cast(builder, zero_point, "int64").view(along_columns)
-    return evaluate(builder, value, x.var.shape, "int64", exact=True)
+    return evaluate(builder, value, x.slot.shape, "int64", exact=True)
 
 
 def _finished(
-    builder: PlanBuilder, product: Expression, shape: Shape, dtype: str, epilogue: Epilogue
+    builder: PlanBuilder, product: Expression, shape: Concrete, dtype: str, epilogue: Epilogue
 ) -> Slot:
     bias, activation, residual, _ = epilogue
     value = apply(activation, of(product) + bias if bias else product)
@@ -155,33 +157,35 @@ def _finished(
 
 def _multiply_in_parts(builder: PlanBuilder, x: Matrices, y: Matrices, rank: int) -> Slot:
     """Cuts the inner dimension into a batch of products, and sums them."""
-    left = _cut(builder, x.var.view(padded(x.var.shape, rank)), rank - (2 if x.transposed else 1))
-    right = _cut(builder, y.var.view(padded(y.var.shape, rank)), rank - (1 if y.transposed else 2))
+    left = _cut(builder, x.slot.view(padded(x.slot.shape, rank)), rank - (2 if x.transposed else 1))
+    right = _cut(
+        builder, y.slot.view(padded(y.slot.shape, rank)), rank - (1 if y.transposed else 2)
+    )
     parts = multiply(
         builder, Matrices(left, x.transposed), Matrices(right, y.transposed), "float32"
     )
     return sum_axes(builder, parts, [0]).view(parts.shape[1:])
 
 
-def _cut(builder: PlanBuilder, var: Slot, axis: int) -> Slot:
+def _cut(builder: PlanBuilder, slot: Slot, axis: int) -> Slot:
     """Stacks equal pieces of `axis` along a new first dimension. The last is padded with zeros."""
-    whole, rest = divmod(var.shape[axis], _PART)
-    piece = (*var.shape[:axis], _PART, *var.shape[axis + 1 :])
-    last = (*var.shape[:axis], rest, *var.shape[axis + 1 :])
-    shape, strides = (whole + bool(rest), *piece), strides_of(var.shape)
+    whole, rest = divmod(slot.shape[axis], _PART)
+    piece = (*slot.shape[:axis], _PART, *slot.shape[axis + 1 :])
+    last = (*slot.shape[:axis], rest, *slot.shape[axis + 1 :])
+    shape, strides = (whole + bool(rest), *piece), strides_of(slot.shape)
     step, to_strides = _PART * strides[axis], strides_of(shape)
     places = [
         Placement((whole, *piece), 0, (step, *strides), 0, to_strides),
         Placement(last, whole * step, strides, whole * to_strides[0], to_strides[1:]),
     ]
-    return copy(builder, [(var, place) for place in places], var.dtype, shape)
+    return copy(builder, [(slot, place) for place in places], slot.dtype, shape)
 
 
 def x_gradient(builder: PlanBuilder, x: Matrices, y: Matrices, grad: Slot, dtype: str) -> Slot:
     """Of x·y with respect to x as it is stored."""
     if x.transposed:
-        return _summed_product(builder, y, Matrices(grad, True), x.var.shape, dtype)
-    return _summed_product(builder, Matrices(grad), y.flipped(), x.var.shape, dtype)
+        return _summed_product(builder, y, Matrices(grad, True), x.slot.shape, dtype)
+    return _summed_product(builder, Matrices(grad), y.flipped(), x.slot.shape, dtype)
 
 
 def y_gradient(builder: PlanBuilder, x: Matrices, y: Matrices, grad: Slot, dtype: str) -> Slot:
@@ -190,12 +194,12 @@ def y_gradient(builder: PlanBuilder, x: Matrices, y: Matrices, grad: Slot, dtype
     if math.prod(y.batch) == 1 and not x.transposed:  # the product itself then sums over the batch
         x, y, grads = x.stacked(), y.stacked(), grads.stacked()
     if y.transposed:
-        return _summed_product(builder, grads.flipped(), x, y.var.shape, dtype)
-    return _summed_product(builder, x.flipped(), grads, y.var.shape, dtype)
+        return _summed_product(builder, grads.flipped(), x, y.slot.shape, dtype)
+    return _summed_product(builder, x.flipped(), grads, y.slot.shape, dtype)
 
 
 def _summed_product(
-    builder: PlanBuilder, a: Matrices, b: Matrices, target: Shape, dtype: str
+    builder: PlanBuilder, a: Matrices, b: Matrices, target: Concrete, dtype: str
 ) -> Slot:
     shape = product_shape(a, b)
     assert shape is not None

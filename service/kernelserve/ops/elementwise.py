@@ -5,13 +5,16 @@ from __future__ import annotations
 from collections.abc import Iterator
 from functools import partial
 
-from kernelserve.errors import ServiceError
-from kernelserve.ir.operator import Attr, Input, Operator, Output, gradient_of
-from kernelserve.ir.shapes import broadcast
+from kernelserve.ir import shapes
+from kernelserve.ir.inference import InferenceContext, invalid_attribute, mismatch
+from kernelserve.ir.operator import Operator, Types, gradient_of
+from kernelserve.ir.schema import Attr, Input, Output
+from kernelserve.ir.shapes import Concrete
+from kernelserve.ir.types import TensorType
 from kernelserve.lowering.blocks import sum_to
-from kernelserve.lowering.builder import Shape, Slot
 from kernelserve.lowering.context import LoweringContext
 from kernelserve.lowering.formula import Formula, apply, evaluate, of
+from kernelserve.lowering.slots import Slot
 
 from .quantization import BYTE_DTYPES, real, scale_attrs, to_output
 from .unary import ACTIVATION, backward
@@ -26,31 +29,38 @@ _FORMULAS = {
 }
 
 
-def _aligned(ctx: LoweringContext) -> tuple[Slot, Slot, Shape]:
-    """x and y shaped so that NumPy's rule places them as `axis` asks, and the result's shape."""
+def _trailing(x: TensorType, y: TensorType, axis: int) -> tuple[Concrete, Concrete]:
+    """The ones to put after each shape, so that NumPy's rule places them as `axis` asks."""
+    ones = (1,) * (abs(x.rank - y.rank) - axis) if axis >= 0 else ()
+    return (ones, ()) if x.rank < y.rank else ((), ones)
+
+
+def _infer(ctx: InferenceContext) -> Types:
     x, y, axis = ctx["x"], ctx["y"], ctx.attr("axis")
     given, gap = f"x {x} and y {y}", abs(x.rank - y.rank)
     if not -1 <= axis <= gap:
-        message = f"axis must be -1, or from 0 to {gap}, for {given}, but is {axis}"
-        raise ServiceError("invalid_attribute", message)
-    if axis >= 0:
-        trailing = (1,) * (gap - axis)
-        x, y = (
-            (x.view(x.shape + trailing), y) if x.rank < y.rank else (x, y.view(y.shape + trailing))
-        )
-    shape = broadcast(x.shape, y.shape)
-    if shape is None:
+        raise invalid_attribute(f"axis must be -1, or from 0 to {gap}, for {given}, but is {axis}")
+    after_x, after_y = _trailing(x, y, axis)
+    if (shape := shapes.broadcast(x.shape + after_x, y.shape + after_y)) is None:
         where = f" at axis {axis}" if axis >= 0 else ""
-        message = f"{given} do not broadcast{where}: facing sizes must be equal, or one must be 1"
-        raise ServiceError("shape_mismatch", message)
-    return x, y, shape
+        raise mismatch(
+            f"{given} do not broadcast{where}: facing sizes must be equal, or one must be 1"
+        )
+    dtype = ctx.dtype(x.dtype if ctx.data_dtypes() <= BYTE_DTYPES else None)
+    return {"out": TensorType(dtype, shape)}
+
+
+def _aligned(ctx: LoweringContext) -> tuple[Slot, Slot]:
+    x, y = ctx["x"], ctx["y"]
+    after_x, after_y = _trailing(x, y, ctx.attr("axis"))
+    return x.view(x.shape + after_x), y.view(y.shape + after_y)
 
 
 def _lower(name: str, ctx: LoweringContext) -> None:
-    x, y, shape = _aligned(ctx)
-    value = apply(ctx.attr("activation"), apply(name, real(ctx, "x", x), real(ctx, "y", y)))
-    dtype = ctx.dtype(x.dtype if ctx.data_dtypes() <= BYTE_DTYPES else None)
-    ctx.results["out"] = evaluate(ctx.builder, to_output(ctx, value, dtype), shape, dtype)
+    (x, y), activation = _aligned(ctx), ctx.attr("activation")
+    value = apply(activation, apply(name, real(ctx, "x", x), real(ctx, "y", y)))
+    # Scales and zero points are float32, so with them nothing is exact.
+    ctx.compute(to_output(ctx, value), exact=ctx.is_exact and activation in (None, "relu"))
 
 
 def _partials(name: str, x: Slot, y: Slot, grad: Formula) -> tuple[Formula, Formula]:
@@ -69,8 +79,8 @@ def _partials(name: str, x: Slot, y: Slot, grad: Formula) -> tuple[Formula, Form
 
 
 def _lower_gradient(name: str, ctx: LoweringContext) -> None:
-    x, y, shape = _aligned(ctx)
-    grad = of(ctx.grad_out(shape))
+    (x, y), shape = _aligned(ctx), ctx["grad_out"].shape
+    grad = of(ctx["grad_out"])
     if scale := ctx.runtime("out_scale"):
         grad /= scale
     if activation := ctx.attr("activation"):
@@ -94,7 +104,9 @@ def _declare(name: str, formula: str) -> Iterator[Operator]:
             *scale_attrs("out", gradient=True),
         ),
         outputs=(Output("out", "The broadcast result; in `x`'s dtype if both are 8-bit"),),
+        infer=_infer,
         lower=partial(_lower, name),
+        integers="computes",
         example={"inputs": {"x": [[1, 2, 3], [4, 5, 6]], "y": [10, 20, 30]}},
     )
     yield forward

@@ -6,65 +6,68 @@ import math
 from functools import partial
 
 from kernelserve import _native
-from kernelserve.errors import ServiceError
-from kernelserve.ir.operator import Attr, Input, Operator, Output, gradient_of
-from kernelserve.lowering.blocks import cast
-from kernelserve.lowering.builder import ELEMENT_WORK, ROW_WORK, Shape
+from kernelserve.ir import shapes, sizes
+from kernelserve.ir.inference import InferenceContext, invalid_attribute, mismatch
+from kernelserve.ir.operator import Operator, Types, gradient_of
+from kernelserve.ir.schema import Attr, Input, Output
+from kernelserve.ir.types import TensorType
 from kernelserve.lowering.context import LoweringContext
+from kernelserve.lowering.cost import ELEMENT_WORK, ROW_WORK
 from kernelserve.lowering.formula import evaluate
 
 
-def _split(ctx: LoweringContext) -> tuple[Shape, int]:
-    """Checks the inputs. Returns the dimensions that are kept, and the size of a row."""
+def _infer(ctx: InferenceContext) -> Types:
     x, epsilon = ctx["x"], ctx.attr("epsilon")
     (axis,) = ctx.axes("axis", x)
     if epsilon < 0:
-        raise ServiceError("invalid_attribute", f"epsilon must not be negative, but is {epsilon}")
+        raise invalid_attribute(f"epsilon must not be negative, but is {epsilon}")
     row = x.shape[axis:]
-    columns = math.prod(row)
+    flat = (sizes.product(row),)
     for name in ("scale", "bias"):
-        if (var := ctx.get(name)) and var.shape not in (row, (columns,)):
-            allowed = f"{list(row)}" + (f" or [{columns}]" if len(row) > 1 else "")
-            message = f"{name} must be {allowed} to match x {x} from axis {axis}, but is {var}"
-            raise ServiceError("shape_mismatch", message)
-    return x.shape[:axis], columns
+        given = ctx.get(name)
+        if given and shapes.differ(given.shape, row) and shapes.differ(given.shape, flat):
+            allowed = f"{list(row)}" + (f" or {list(flat)}" if len(row) > 1 else "")
+            raise mismatch(
+                f"{name} must be {allowed} to match x {x} from axis {axis}, but is {given}"
+            )
+    statistic = TensorType("float32", x.shape[:axis])
+    return {"out": TensorType(ctx.dtype(), x.shape), "mean": statistic, "variance": statistic}
+
+
+def _columns(ctx: LoweringContext) -> int:
+    return math.prod(ctx["x"].shape[ctx.attr("axis") :])
 
 
 def _lower(ctx: LoweringContext) -> None:
-    builder, x, dtype = ctx.builder, ctx["x"], ctx.dtype()
-    kept, columns = _split(ctx)
-    forms = {"out": (x.shape, dtype), "mean": (kept, "float32"), "variance": (kept, "float32")}
-    wanted = {name: form for name, form in forms.items() if ctx.wants(name)}
+    builder, x, dtype, columns = ctx.builder, ctx["x"], ctx.dtype(), _columns(ctx)
     if x.size == 0:  # as in NumPy, the mean of nothing is NaN
-        ctx.results.update({name: evaluate(builder, math.nan, *wanted[name]) for name in wanted})
+        for name in ctx.wanted:
+            ctx.compute(math.nan, name)
         return
-    outputs = {name: builder.new(kind, shape) for name, (shape, kind) in wanted.items()}
+    outputs = {name: builder.new(*ctx.form(name)) for name in ctx.wanted}
     ctx.results.update(outputs)
-    scale, bias = (cast(builder, ctx.get(name), "float32") for name in ("scale", "bias"))
+    scale, bias = ctx.floats("scale"), ctx.floats("bias")
     flags = scale is not None, bias is not None
     rows = x.size // columns
     builder.emit(
         partial(_native.layer_norm, rows, columns, x.dtype, dtype, *flags, ctx.attr("epsilon")),
         [x, scale, bias],
-        [outputs.get(name) for name in forms],
+        [outputs.get(name) for name in ("out", "mean", "variance")],
         work=x.size * ELEMENT_WORK + rows * 2 * ROW_WORK,
         scratch_bytes=min(rows, _native.thread_count()) * columns * 4,
     )
 
 
 def _lower_gradient(ctx: LoweringContext) -> None:
-    builder, x = ctx.builder, ctx["x"]
-    _, columns = _split(ctx)
-    grad, dtype = ctx.grad_out(x.shape), ctx.dtype(x.dtype)
+    builder, x, grad, columns = ctx.builder, ctx["x"], ctx["grad_out"], _columns(ctx)
+    dtype = ctx.dtype(x.dtype)
     if x.size == 0:
         ctx.gradient("x", partial(evaluate, builder, 0, x.shape))
         for name in ("scale", "bias"):
             ctx.gradient(name, partial(evaluate, builder, 0, (columns,)))
         return
 
-    scale = cast(builder, ctx.get("scale"), "float32") or evaluate(
-        builder, 1, (columns,), "float32"
-    )
+    scale = ctx.floats("scale") or evaluate(builder, 1, (columns,), "float32")
     grad_x = builder.new(dtype, x.shape) if ctx.wants("grad_x") else None
     sums = {name: builder.new("float32", (columns,)) for name in ("scale", "bias")}
     rows, epsilon = x.size // columns, ctx.attr("epsilon")
@@ -101,6 +104,7 @@ _LAYER_NORM = Operator(
         Output("mean", "float32, shaped like the dimensions before `axis`", optional=True),
         Output("variance", "As `mean`; biased, and without `epsilon`", optional=True),
     ),
+    infer=_infer,
     lower=_lower,
     example={"inputs": {"x": [[1, 2, 3], [4, 6, 8]], "scale": [1, 1, 2], "bias": [0, 0, 1]}},
 )

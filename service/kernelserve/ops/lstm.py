@@ -8,10 +8,17 @@ from itertools import permutations
 
 from kernelserve import _native
 from kernelserve.errors import ServiceError
-from kernelserve.ir.operator import Attr, Input, Operator, Output
+from kernelserve.ir import shapes, sizes
+from kernelserve.ir.arguments import Arguments
+from kernelserve.ir.inference import InferenceContext, invalid_attribute, mismatch
+from kernelserve.ir.operator import Operator, Types
+from kernelserve.ir.schema import Attr, Input, Output
+from kernelserve.ir.shapes import Shape
+from kernelserve.ir.sizes import Size
+from kernelserve.ir.types import SparseType, TensorType
 from kernelserve.lowering.blocks import cast
-from kernelserve.lowering.builder import ELEMENT_WORK, Slot
 from kernelserve.lowering.context import LoweringContext
+from kernelserve.lowering.cost import ELEMENT_WORK
 from kernelserve.lowering.formula import evaluate
 from kernelserve.wire import FLOAT_DTYPES
 
@@ -20,79 +27,104 @@ from .quantization import BYTE_DTYPES, check_depth, scale_attrs
 _ACTIVATIONS = ("sigmoid", "tanh", "relu", "identity")
 _ROLES = {"gate": "sigmoid", "candidate": "tanh", "cell": "tanh"}
 _SCALES = ("x_scale", "x_zero_point", "weight_scale")
+_QUANTIZED = ("uint8", "int8", "int8")
+_OUTPUTS = ("hidden", "h_n", "c_n", "cell")
 # A step takes as long as this much work, however narrow it is.
 _STEP_WORK = 50_000
 _WIDEST = 1 << 20  # beyond this, oneDNN's 32-bit offsets could overflow
 
 
-def _mismatch(message: str) -> ServiceError:
-    return ServiceError("shape_mismatch", message)
-
-
-def _units(ctx: LoweringContext) -> int:
+def _units(ctx: InferenceContext) -> Size:
     """Checks the weights against x and each other, and returns D."""
     x, weight_x, weight_h = ctx["x"], ctx["weight_x"], ctx["weight_h"]
     if x.rank not in (2, 3):
-        raise _mismatch(f"x must be packed [steps, M] or padded [T, N, M], but is {x}")
+        raise mismatch(f"x must be packed [steps, M] or padded [T, N, M], but is {x}")
     transposed = ". PyTorch stores it transposed."
-    inputs = x.shape[-1]
-    if weight_x.rank != 2 or weight_x.shape[0] != inputs or weight_x.shape[1] % 4:
+    inputs, units = x.shape[-1], weight_x.shape[-1] // 4 if weight_x.rank else 0
+    if shapes.differ(weight_x.shape, (inputs, 4 * units)):
         hint = transposed if weight_x.shape[1:] == (inputs,) else ""
-        raise _mismatch(
+        raise mismatch(
             f"weight_x must be [M, 4D] = [{inputs}, 4D] to match x {x}, but is {weight_x}{hint}"
         )
-    units = weight_x.shape[1] // 4
-    if weight_h.shape != (units, 4 * units):
-        hint = (
-            transposed if weight_h.rank == 2 and weight_h.shape[0] == 4 * weight_h.shape[1] else ""
-        )
-        raise _mismatch(
+    if shapes.differ(weight_h.shape, (units, 4 * units)):
+        is_transposed = weight_h.rank == 2 and weight_h.shape[0] == 4 * weight_h.shape[1]
+        raise mismatch(
             f"weight_h must be [D, 4D] = [{units}, {4 * units}] to match weight_x {weight_x}, "
-            f"but is {weight_h}{hint}"
+            f"but is {weight_h}{transposed * is_transposed}"
         )
-    if max(inputs, units) > _WIDEST:
+    if sizes.exceeds(inputs, _WIDEST) or sizes.exceeds(units, _WIDEST):
         message = f"M and D may be at most {_WIDEST:,}, but weight_x is {weight_x}"
         raise ServiceError("too_large", message)
     return units
+
+
+def _sequences(ctx: InferenceContext) -> Size:
+    x, lengths = ctx["x"], ctx.get("lengths")
+    if x.rank == 2 and lengths and lengths.rank != 1:
+        raise mismatch(f"lengths must be [N], a length for each sequence, but is {lengths}")
+    padded = x.shape[0 if ctx.attr("batch_first") else 1]
+    if x.rank == 3 and lengths:
+        ctx.shaped("lengths", (padded,), f"for the sequences of x {x}")
+    return padded if x.rank == 3 else lengths.size if lengths else 1
+
+
+def _dtypes(ctx: Arguments[TensorType, SparseType]) -> tuple[str, ...]:
+    return tuple(ctx[name].dtype for name in ("x", "weight_x", "weight_h"))
+
+
+def _state_dtypes(ctx: Arguments[TensorType, SparseType]) -> tuple[str, str]:
+    """Those of h and of c, as they are returned."""
+    return (ctx.dtype("uint8"), "float32") if _dtypes(ctx) == _QUANTIZED else (ctx.dtype(),) * 2
+
+
+def _check_quantization(ctx: InferenceContext, units: Size) -> None:
+    dtypes = _dtypes(ctx)
+    if dtypes == _QUANTIZED:
+        for depth in ctx["weight_x"].shape[0], units:
+            check_depth(depth, f"weight_x {ctx['weight_x']} or weight_h")
+        if (dtype := ctx.dtype("uint8")) not in {"uint8", *FLOAT_DTYPES}:
+            raise invalid_attribute(f"out_dtype must be uint8 or a float dtype, but is {dtype}")
+        ctx.per_column("weight_scale", 4 * units)
+    elif BYTE_DTYPES.issuperset(dtypes) or any(name in ctx.inputs for name in _SCALES):
+        raise ServiceError(
+            "dtype_mismatch",
+            "a quantised LSTM takes a uint8 x and int8 weights, but x, weight_x and weight_h are "
+            + ", ".join(dtypes),
+        )
+
+
+def _infer(ctx: InferenceContext) -> Types:
+    x, units, sequences = ctx["x"], _units(ctx), _sequences(ctx)
+    each_step, final = (*x.shape[:-1], units), (sequences, units)
+    optional: dict[str, tuple[Shape, str]] = {
+        "bias": ((4 * units,), "4D"),
+        "peepholes": ((3 * units,), "3D"),
+        "h0": (final, "N, D"),
+        "c0": (final, "N, D"),
+    }
+    for name, (shape, form) in optional.items():
+        if name in ctx.inputs:
+            ctx.shaped(name, shape, f"({form}) to match x {x} and weight_h {ctx['weight_h']}")
+    if "lengths" in ctx.inputs:
+        ctx.indices("lengths")
+    _check_quantization(ctx, units)
+    hidden, cell = _state_dtypes(ctx)
+    return {
+        "hidden": TensorType(hidden, each_step),
+        "h_n": TensorType(hidden, final),
+        "c_n": TensorType(cell, final),
+        "cell": TensorType(cell, each_step),
+    }
 
 
 def _layout(ctx: LoweringContext) -> tuple[str, int, int]:
     """x's layout, its steps (in all if it is packed), and the number of sequences."""
     x, lengths = ctx["x"], ctx.get("lengths")
     if x.rank == 2:
-        if lengths and lengths.rank != 1:
-            raise _mismatch(f"lengths must be [N], a length for each sequence, but is {lengths}")
         return "packed", x.shape[0], lengths.size if lengths else 1
-    batch_first = ctx.attr("batch_first")
-    steps, sequences = x.shape[1::-1] if batch_first else x.shape[:2]
-    if lengths:
-        ctx.shaped("lengths", (sequences,), f"for the sequences of x {x}")
-    return "batch_major" if batch_first else "time_major", steps, sequences
-
-
-def _floats(ctx: LoweringContext, name: str, shape: tuple[int, ...], form: str) -> Slot | None:
-    if not ctx.get(name):
-        return None
-    why = f"({form}) to match x {ctx['x']} and weight_h {ctx['weight_h']}"
-    return cast(ctx.builder, ctx.shaped(name, shape, why), "float32")
-
-
-def _is_quantized(ctx: LoweringContext) -> bool:
-    x, weight_x, weight_h = ctx["x"], ctx["weight_x"], ctx["weight_h"]
-    dtypes = (x.dtype, weight_x.dtype, weight_h.dtype)
-    if dtypes == ("uint8", "int8", "int8"):
-        check_depth(max(weight_x.shape[0], weight_h.shape[0]), f"weight_x {weight_x} or weight_h")
-        if ctx.dtype("uint8") not in {"uint8", *FLOAT_DTYPES}:
-            message = f"out_dtype must be uint8 or a float dtype, but is {ctx.dtype()}"
-            raise ServiceError("invalid_attribute", message)
-        return True
-    if BYTE_DTYPES.issuperset(dtypes) or any(isinstance(ctx.attr(n), Slot) for n in _SCALES):
-        raise ServiceError(
-            "dtype_mismatch",
-            "a quantised LSTM takes a uint8 x and int8 weights, but x, weight_x and weight_h are "
-            + ", ".join(dtypes),
-        )
-    return False
+    if ctx.attr("batch_first"):
+        return "batch_major", x.shape[1], x.shape[0]
+    return "time_major", x.shape[0], x.shape[1]
 
 
 def _gate_blocks(ctx: LoweringContext) -> tuple[int, ...]:
@@ -102,34 +134,16 @@ def _gate_blocks(ctx: LoweringContext) -> tuple[int, ...]:
 
 def _lower(ctx: LoweringContext) -> None:
     builder, x, weight_x, weight_h = ctx.builder, ctx["x"], ctx["weight_x"], ctx["weight_h"]
-    units, (layout, steps, sequences) = _units(ctx), _layout(ctx)
-    optional = [
-        _floats(ctx, "bias", (4 * units,), "4D"),
-        _floats(ctx, "peepholes", (3 * units,), "3D"),
-        _floats(ctx, "h0", (sequences, units), "N, D"),
-        _floats(ctx, "c0", (sequences, units), "N, D"),
-        ctx.get("lengths") and ctx.indices("lengths"),
-    ]
-    if _is_quantized(ctx):
-        hidden, cell = ctx.dtype("uint8"), "float32"
-        optional += [
-            ctx.runtime(name, 4 * units if name == "weight_scale" else 1) for name in _SCALES
-        ]
-    else:
-        hidden = cell = ctx.dtype()
-        x = cast(builder, x, "float32") if x.dtype in BYTE_DTYPES else x
+    units, (layout, steps, sequences) = weight_h.shape[0], _layout(ctx)
+    hidden, cell = _state_dtypes(ctx)
+    optional = [ctx.floats(name) for name in ("bias", "peepholes", "h0", "c0")]
+    optional += [ctx.get("lengths") and ctx.indices("lengths"), *map(ctx.runtime, _SCALES)]
+    if x.dtype in BYTE_DTYPES and _dtypes(ctx) != _QUANTIZED:
+        x = cast(builder, x, "float32")
 
-    each_step, final = (*x.shape[:-1], units), (sequences, units)
-    forms = {
-        "hidden": (hidden, each_step),
-        "h_n": (hidden, final),
-        "c_n": (cell, final),
-        "cell": (cell, each_step),
-    }
     outputs = {
-        name: builder.new(dtype, shape, rows=x.rows if shape is each_step else None)
-        for name, (dtype, shape) in forms.items()
-        if ctx.wants(name)
+        name: builder.new(*ctx.form(name), rows=None if name.endswith("_n") else x.rows)
+        for name in ctx.wanted
     }
     ctx.results.update(outputs)
     if units == 0:
@@ -159,7 +173,7 @@ def _lower(ctx: LoweringContext) -> None:
     builder.emit(
         build,
         [x, weight_x, weight_h, *optional],
-        [outputs.get(name) for name in forms],
+        [outputs.get(name) for name in _OUTPUTS],
         work=(x.height * math.prod(x.shape[1:-1]) + sequences) * row_work + weights * ELEMENT_WORK,
     )
 
@@ -211,6 +225,7 @@ OPERATORS = (
             Output("c_n", "[N, D], `c` after each sequence's last step"),
             Output("cell", "`c` at every step", optional=True),
         ),
+        infer=_infer,
         lower=_lower,
         example={
             "inputs": {

@@ -2,70 +2,90 @@
 
 from __future__ import annotations
 
-import math
-from functools import partial
+from collections.abc import Iterator
+from typing import Any
 
-from kernelserve.errors import ServiceError
-from kernelserve.ir.operator import Attr, Input, Operator, Output, gradient_of
-from kernelserve.ir.shapes import inverse, strides_of
+from kernelserve.ir import shapes, sizes
+from kernelserve.ir.arguments import Arguments
+from kernelserve.ir.inference import InferenceContext, invalid_attribute, mismatch
+from kernelserve.ir.operator import Operator, Types, gradient_of
+from kernelserve.ir.schema import Attr, Input, Output
+from kernelserve.ir.shapes import Concrete, inverse, strides_of
+from kernelserve.ir.types import SparseType, TensorType
 from kernelserve.lowering.blocks import Placement, cast, copy, transpose
-from kernelserve.lowering.builder import Shape, Slot
 from kernelserve.lowering.context import LoweringContext
+from kernelserve.lowering.slots import Slot
 
 
-def _new_shape(ctx: LoweringContext) -> Shape:
-    x, sizes = ctx["x"], ctx.sizes("shape")
-    if min(sizes, default=0) < -1 or sizes.count(-1) > 1:
-        message = f"shape may have one -1 and no other negative size, but is {sizes}"
-        raise ServiceError("invalid_attribute", message)
-    known = math.prod(size for size in sizes if size != -1)
-    shape = [x.size // known if size == -1 and known else size for size in sizes]
-    if -1 in shape or math.prod(shape) != x.size:
-        message = f"x {x} has {x.size} elements, which do not determine and fill the shape {sizes}"
-        raise ServiceError("shape_mismatch", message)
-    return ctx.builder.checked(shape)
+def _infer_reshape(ctx: InferenceContext) -> Types:
+    x, given = ctx["x"], list(ctx.attr("shape"))
+    if any(sizes.exceeds(-size, 1) for size in given) or given.count(-1) > 1:
+        raise invalid_attribute(f"shape may have one -1 and no other negative size, but is {given}")
+    known = sizes.product(size for size in given if size != -1)
+    shape = tuple(x.size // known if size == -1 and known else size for size in given)
+    if -1 in shape or sizes.differ(sizes.product(shape), x.size):
+        raise mismatch(
+            f"x {x} has {x.size} elements, which do not determine and fill the shape {given}"
+        )
+    return {"out": TensorType(ctx.moved_dtype(), shape)}
 
 
-def _reshape(ctx: LoweringContext) -> None:
-    ctx.results["out"] = cast(ctx.builder, ctx["x"].view(_new_shape(ctx)), ctx.moved_dtype())
+def _pass_gradient(ctx: LoweringContext) -> None:
+    ctx.gradient("x", lambda _: ctx["grad_out"])
 
 
-def _reshape_gradient(ctx: LoweringContext) -> None:
-    ctx.gradient("x", partial(cast, ctx.builder, ctx.grad_out(_new_shape(ctx))))
-
-
-def _permutation(ctx: LoweringContext) -> list[int]:
+def _permutation(ctx: Arguments[TensorType, SparseType]) -> list[int]:
     x = ctx["x"]
-    axes = list(range(x.rank))[::-1] if ctx.attr("axes") is None else ctx.axes("axes", x)
+    return list(range(x.rank))[::-1] if ctx.attr("axes") is None else ctx.axes("axes", x)
+
+
+def _infer_transpose(ctx: InferenceContext) -> Types:
+    x, axes = ctx["x"], _permutation(ctx)
     if len(axes) != x.rank:
-        raise ServiceError("invalid_attribute", f"axes {axes} must name every axis of x {x}")
-    return axes
+        raise invalid_attribute(f"axes {axes} must name every axis of x {x}")
+    return {"out": TensorType(ctx.moved_dtype(), tuple(x.shape[axis] for axis in axes))}
 
 
 def _transpose(ctx: LoweringContext) -> None:
-    moved = transpose(ctx.builder, ctx["x"], _permutation(ctx))
-    ctx.results["out"] = cast(ctx.builder, moved, ctx.moved_dtype())
+    ctx.give(transpose(ctx.builder, ctx["x"], _permutation(ctx)))
 
 
 def _transpose_gradient(ctx: LoweringContext) -> None:
-    builder, axes = ctx.builder, _permutation(ctx)
-    grad = ctx.grad_out(tuple(ctx["x"].shape[axis] for axis in axes))
-    ctx.gradient("x", partial(cast, builder, transpose(builder, grad, inverse(axes))))
+    ctx.gradient("x", lambda _: transpose(ctx.builder, ctx["grad_out"], inverse(_permutation(ctx))))
+
+
+def _slices(ctx: Arguments[TensorType, SparseType]) -> Iterator[tuple[int, Any, Any, int]]:
+    """The axis, start, end and step of each."""
+    x, starts, ends = ctx["x"], list(ctx.attr("starts")), list(ctx.attr("ends"))
+    axes = list(range(len(starts))) if ctx.attr("axes") is None else ctx.axes("axes", x)
+    steps = [1] * len(starts) if ctx.attr("steps") is None else list(ctx.attr("steps"))
+    if not len(starts) == len(ends) == len(axes) == len(steps) <= x.rank or 0 in steps:
+        raise invalid_attribute(
+            f"starts {starts}, ends {ends}, axes {axes} and steps {steps} need an entry for each "
+            f"sliced axis of x {x}, and no step may be 0"
+        )
+    return zip(axes, starts, ends, steps, strict=True)
+
+
+def _sliced(size: int, start: int, end: int, step: int) -> int:
+    return len(range(size)[start:end:step])
+
+
+def _infer_slice(ctx: InferenceContext) -> Types:
+    shape = list(ctx["x"].shape)
+    for axis, start, end, step in _slices(ctx):
+        if (start, step) != (0, 1) or not sizes.is_natural(end):
+            shape[axis] = sizes.deferred(_sliced, shape[axis], start, end, step)
+        elif not sizes.exceeds(end, sizes.LARGEST):
+            shape[axis] = sizes.minimum(shape[axis], end)
+    return {"out": TensorType(ctx.moved_dtype(), tuple(shape))}
 
 
 def _window(ctx: LoweringContext) -> Placement:
     """Where in x the slice lies."""
-    x, starts, ends = ctx["x"], ctx.sizes("starts"), ctx.sizes("ends")
-    axes = list(range(len(starts))) if ctx.attr("axes") is None else ctx.axes("axes", x)
-    steps = [1] * len(starts) if ctx.attr("steps") is None else list(ctx.attr("steps"))
-    if not len(starts) == len(ends) == len(axes) == len(steps) <= x.rank or 0 in steps:
-        raise ServiceError(
-            "invalid_attribute",
-            f"starts {starts}, ends {ends}, axes {axes} and steps {steps} need an entry for each "
-            f"sliced axis of x {x}, and no step may be 0",
-        )
+    x = ctx["x"]
     ranges = [range(size) for size in x.shape]
-    for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
+    for axis, start, end, step in _slices(ctx):
         ranges[axis] = ranges[axis][start:end:step]
     shape, along = tuple(map(len, ranges)), list(zip(ranges, strides_of(x.shape), strict=True))
     offset = sum(picked.start * stride for picked, stride in along)
@@ -80,57 +100,54 @@ def _reversed(place: Placement) -> Placement:
 
 def _slice(ctx: LoweringContext) -> None:
     x, place = ctx["x"], _window(ctx)
-    part = copy(ctx.builder, [(x, place)], x.dtype, place.shape)
-    ctx.results["out"] = cast(ctx.builder, part, ctx.moved_dtype())
+    ctx.give(copy(ctx.builder, [(x, place)], x.dtype, place.shape))
 
 
 def _slice_gradient(ctx: LoweringContext) -> None:
-    place = _window(ctx)
-    parts = [(ctx.grad_out(place.shape), _reversed(place))]
+    parts = [(ctx["grad_out"], _reversed(_window(ctx)))]
     ctx.gradient("x", lambda dtype: copy(ctx.builder, parts, dtype, ctx["x"].shape))
 
 
-def _joined(ctx: LoweringContext) -> tuple[list[tuple[Slot, Placement]], Shape]:
-    """Where each of xs lies in the result, and the result's shape."""
-    xs = [x for x in ctx.operands("xs") if isinstance(x, Slot)]
-    (axis,) = ctx.axes("axis", xs[0])
-    before, after = xs[0].shape[:axis], xs[0].shape[axis + 1 :]
+def _infer_concat(ctx: InferenceContext) -> Types:
+    first, *_ = xs = ctx.tensors("xs")
+    (axis,) = ctx.axes("axis", first)
+    before, after = first.shape[:axis], first.shape[axis + 1 :]
     for index, x in enumerate(xs):
-        if x.rank != xs[0].rank or (x.shape[:axis], x.shape[axis + 1 :]) != (before, after):
-            message = f"xs[0] {xs[0]} and xs[{index}] {x} may differ only along axis {axis}"
-            raise ServiceError("shape_mismatch", message)
-    shape = (*before, sum(x.shape[axis] for x in xs), *after)
-    strides, offset, parts = strides_of(shape), 0, []
-    for x in xs:
-        parts.append((x, Placement(x.shape, 0, strides_of(x.shape), offset, strides)))
+        others = x.shape[:axis] + x.shape[axis + 1 :]
+        if x.rank != first.rank or shapes.differ(others, before + after):
+            raise mismatch(f"xs[0] {first} and xs[{index}] {x} may differ only along axis {axis}")
+    length = sizes.total(x.shape[axis] for x in xs)
+    return {"out": TensorType(ctx.moved_dtype(), (*before, length, *after))}
+
+
+def _joined(ctx: LoweringContext, shape: Concrete) -> Iterator[tuple[Slot, Placement]]:
+    """Where each of xs lies in a result of this shape."""
+    strides, offset, axis = strides_of(shape), 0, ctx.attr("axis")
+    for x in ctx.tensors("xs"):
+        yield x, Placement(x.shape, 0, strides_of(x.shape), offset, strides)
         offset += x.shape[axis] * strides[axis]
-    return parts, shape
 
 
 def _concat(ctx: LoweringContext) -> None:
-    parts, shape = _joined(ctx)
-    ctx.results["out"] = copy(ctx.builder, parts, ctx.moved_dtype(), shape)
+    dtype, shape = ctx.form()
+    ctx.give(copy(ctx.builder, list(_joined(ctx, shape)), dtype, shape))
 
 
 def _concat_gradient(ctx: LoweringContext) -> None:
-    parts, shape = _joined(ctx)
-    grad = ctx.grad_out(shape)
-    for index, (x, place) in enumerate(parts):
+    grad = ctx["grad_out"]
+    for index, (x, place) in enumerate(_joined(ctx, grad.shape)):
         if ctx.wants(name := f"grad_xs_{index}"):
-            part = copy(ctx.builder, [(grad, _reversed(place))], grad.dtype, x.shape)
-            ctx.results[name] = cast(ctx.builder, part, ctx.dtype(x.dtype))
+            ctx.give(copy(ctx.builder, [(grad, _reversed(place))], grad.dtype, x.shape), name)
+
+
+def _infer_cast(ctx: InferenceContext) -> Types:
+    if not (dtype := ctx.attr("out_dtype") or ctx.attr("dtype")):
+        raise invalid_attribute("the attribute dtype is required")
+    return {"out": TensorType(dtype, ctx["x"].shape)}
 
 
 def _cast(ctx: LoweringContext) -> None:
-    dtype, out_dtype = ctx.attr("dtype"), ctx.attr("out_dtype")
-    if not (dtype or out_dtype):
-        raise ServiceError("invalid_attribute", "the attribute dtype is required")
-    converted = cast(ctx.builder, ctx["x"], dtype or out_dtype)
-    ctx.results["out"] = cast(ctx.builder, converted, out_dtype or dtype)
-
-
-def _cast_gradient(ctx: LoweringContext) -> None:
-    ctx.gradient("x", partial(cast, ctx.builder, ctx.grad_out(ctx["x"].shape)))
+    ctx.give(cast(ctx.builder, ctx["x"], ctx.attr("dtype") or ctx.attr("out_dtype")))
 
 
 _X = Input("x", "Any tensor")
@@ -143,7 +160,9 @@ _RESHAPE = Operator(
     inputs=(_X,),
     attrs=(Attr("shape", "dims", None, f"The sizes: {_SIZES}, and one -1", required=True),),
     outputs=(Output("out", "The reshaped tensor"),),
-    lower=_reshape,
+    infer=_infer_reshape,
+    lower=lambda ctx: ctx.give(ctx["x"]),
+    integers="moves",
     example={"inputs": {"x": _MATRIX}, "attrs": {"shape": [3, -1]}},
 )
 _TRANSPOSE = Operator(
@@ -152,7 +171,9 @@ _TRANSPOSE = Operator(
     inputs=(_X,),
     attrs=(Attr("axes", "axes", None, "The new order; reversed if absent"),),
     outputs=(Output("out", "The transposed tensor"),),
+    infer=_infer_transpose,
     lower=_transpose,
+    integers="moves",
     example={"inputs": {"x": _MATRIX}},
 )
 _SLICE = Operator(
@@ -166,7 +187,9 @@ _SLICE = Operator(
         Attr("steps", "axes", None, "May be negative; 1 if absent"),
     ),
     outputs=(Output("out", "The slice"),),
+    infer=_infer_slice,
     lower=_slice,
+    integers="moves",
     example={"inputs": {"x": _MATRIX}, "attrs": {"starts": [1], "ends": [3], "axes": [1]}},
 )
 _CONCAT = Operator(
@@ -175,7 +198,9 @@ _CONCAT = Operator(
     inputs=(Input("xs", "A list of tensors", many=True),),
     attrs=(Attr("axis", "int", 0, "The axis along which they may differ"),),
     outputs=(Output("out", "The joined tensor"),),
+    infer=_infer_concat,
     lower=_concat,
+    integers="moves",
     example={"inputs": {"xs": [_MATRIX, [[7, 8, 9]]]}},
 )
 _CAST = Operator(
@@ -184,13 +209,15 @@ _CAST = Operator(
     inputs=(_X,),
     attrs=(Attr("dtype", "dtype", None, "The new dtype; required unless `out_dtype` is given"),),
     outputs=(Output("out", "Shaped like `x`"),),
+    infer=_infer_cast,
     lower=_cast,
+    integers="moves",
     example={"inputs": {"x": [0.1, 2.7]}, "attrs": {"dtype": "bfloat16"}},
 )
 
 OPERATORS = (
     _RESHAPE,
-    gradient_of(_RESHAPE, _reshape_gradient, (3, 2)),
+    gradient_of(_RESHAPE, _pass_gradient, (3, 2)),
     _TRANSPOSE,
     gradient_of(_TRANSPOSE, _transpose_gradient, (3, 2)),
     _SLICE,
@@ -198,5 +225,5 @@ OPERATORS = (
     _CONCAT,
     gradient_of(_CONCAT, _concat_gradient, (3, 3)),
     _CAST,
-    gradient_of(_CAST, _cast_gradient, (2,)),
+    gradient_of(_CAST, _pass_gradient, (2,)),
 )

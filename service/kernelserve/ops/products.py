@@ -8,86 +8,116 @@ from functools import partial
 from typing import NamedTuple
 
 from kernelserve.errors import ServiceError
-from kernelserve.ir.operator import Attr, Input, Operator, Output, gradient_of
-from kernelserve.ir.shapes import broadcast
+from kernelserve.ir import shapes, sizes
+from kernelserve.ir.arguments import Arguments
+from kernelserve.ir.inference import InferenceContext, mismatch
+from kernelserve.ir.operator import Operator, Types, gradient_of
+from kernelserve.ir.schema import Attr, Input, Output
+from kernelserve.ir.shapes import Concrete, Shape
+from kernelserve.ir.sizes import Size
+from kernelserve.ir.types import SparseType, TensorType
 from kernelserve.lowering import gemm
 from kernelserve.lowering.blocks import cast, sum_to
-from kernelserve.lowering.builder import Shape, Slot
 from kernelserve.lowering.context import LoweringContext
 from kernelserve.lowering.formula import apply, evaluate, of
 from kernelserve.lowering.gemm import Epilogue, Matrices
+from kernelserve.lowering.slots import Slot
 
-from .quantization import BYTE_DTYPES, check_depth, real, scale_attrs, to_output
+from .quantization import BYTE_DTYPES, check_depth, is_scaled, real, scale_attrs, to_output
 from .unary import ACTIVATION, backward
 
 
 class _Product(NamedTuple):
     x: Matrices
     y: Matrices
-    shape: Shape  # of the result, as the caller sees it
+    shape: Concrete  # of the result, as the caller sees it
     bias: Slot | None = None
     activation: str | None = None
     residual: Slot | None = None
 
 
-def _flattened(ctx: LoweringContext, name: str) -> tuple[Matrices, int]:
-    var, split = ctx[name], ctx.attr(f"{name}_num_col_dims")
-    if not 1 <= split < var.rank:
+def _flattened(ctx: InferenceContext, name: str) -> tuple[Shape, Shape]:
+    """The dimensions that make the factor's rows, and those that make its columns."""
+    x, split = ctx[name], ctx.attr(f"{name}_num_col_dims")
+    if not 1 <= split < x.rank:
         raise ServiceError(
-            "shape_mismatch" if var.rank < 2 else "invalid_attribute",
-            f"{name}_num_col_dims must leave {name} {var} at least one dimension on each side, "
+            "shape_mismatch" if x.rank < 2 else "invalid_attribute",
+            f"{name}_num_col_dims must leave {name} {x} at least one dimension on each side, "
             f"but is {split}",
         )
-    return Matrices(var.view((math.prod(var.shape[:split]), math.prod(var.shape[split:])))), split
+    return x.shape[:split], x.shape[split:]
 
 
-def _check_mul(ctx: LoweringContext) -> _Product:
-    (x, x_split), (y, y_split) = _flattened(ctx, "x"), _flattened(ctx, "y")
-    if x.columns != y.rows:
-        raise ServiceError(
-            "shape_mismatch",
-            f"x {ctx['x']} flattens to {x.var} and y {ctx['y']} to {y.var}, "
-            "but x's columns must match y's rows",
+def _infer_mul(ctx: InferenceContext) -> Types:
+    x, y = _flattened(ctx, "x"), _flattened(ctx, "y")
+    left, right = (list(map(sizes.product, each)) for each in (x, y))
+    if sizes.differ(left[1], right[0]):
+        raise mismatch(
+            f"x {ctx['x']} flattens to {left} and y {ctx['y']} to {right}, "
+            "but x's columns must match y's rows"
         )
-    return _Product(x, y, ctx["x"].shape[:x_split] + ctx["y"].shape[y_split:])
+    return _result(ctx, x[0] + y[1], *right)
 
 
-def _check_matmul(ctx: LoweringContext) -> _Product:
-    left, right = ctx["x"], ctx["y"]
-    if not left.rank or not right.rank:
-        message = f"x {left} and y {right} need at least one dimension each; multiply takes scalars"
-        raise ServiceError("shape_mismatch", message)
-    x, y = Matrices(left, ctx.attr("transpose_x")), Matrices(right, ctx.attr("transpose_y"))
+def _infer_matmul(ctx: InferenceContext) -> Types:
+    x, y = ctx["x"], ctx["y"]
+    if not x.rank or not y.rank:
+        raise mismatch(f"x {x} and y {y} need at least one dimension each; multiply takes scalars")
     # As in NumPy, a vector is a row on the left and a column on the right.
-    if left.rank == 1:
-        x = Matrices(left.view((1, left.size)))
-    if right.rank == 1:
-        y = Matrices(right.view((right.size, 1)))
-    full = gemm.product_shape(x, y)
-    if full is None:
-        rule = (
-            f"x's {x.columns} columns must match y's {y.rows} rows"
-            if x.columns != y.rows
-            else "their batch dimensions must broadcast"
-        )
-        raise ServiceError("shape_mismatch", f"cannot multiply x {left} by y {right}: {rule}")
-    shape = full[:-2] + (x.rows,) * (left.rank > 1) + (y.columns,) * (right.rank > 1)
+    *rows, x_columns = x.shape[-2:][:: -1 if ctx.attr("transpose_x") else 1]
+    y_rows, *columns = y.shape[-2:][:: -1 if ctx.attr("transpose_y") else 1]
+    clash = f"cannot multiply x {x} by y {y}"
+    if sizes.differ(x_columns, y_rows):
+        raise mismatch(f"{clash}: x's {x_columns} columns must match y's {y_rows} rows")
+    if (batch := shapes.broadcast(x.shape[:-2], y.shape[:-2])) is None:
+        raise mismatch(f"{clash}: their batch dimensions must broadcast")
+    shape = (*batch, *rows, *columns)
     for name in ("bias", "residual"):
-        if (var := ctx.get(name)) and broadcast(var.shape, shape) != shape:
-            message = (
-                f"{name} {var} must broadcast to {list(shape)}, which x {left} by y {right} gives"
+        if (given := ctx.get(name)) and not shapes.may_stretch(given.shape, shape):
+            raise mismatch(
+                f"{name} {given} must broadcast to {list(shape)}, which x {x} by y {y} gives"
             )
-            raise ServiceError("shape_mismatch", message)
-    return _Product(x, y, shape, ctx.get("bias"), ctx.attr("activation"), ctx.get("residual"))
+    return _result(ctx, shape, y_rows, sizes.product(columns))
 
 
-def _real_matrices(ctx: LoweringContext, name: str, matrices: Matrices, columns: int) -> Matrices:
+def _is_quantized(ctx: Arguments[TensorType, SparseType]) -> bool:
+    return ctx["x"].dtype in BYTE_DTYPES and ctx["y"].dtype == "int8"
+
+
+def _result(ctx: InferenceContext, shape: Shape, depth: Size, columns: Size) -> Types:
+    if _is_quantized(ctx):
+        check_depth(depth, f"x {ctx['x']} by y {ctx['y']}")
+    ctx.per_column("y_scale", columns)
+    return {"out": TensorType(ctx.dtype(), shape)}
+
+
+def _mul(ctx: LoweringContext, shape: Concrete) -> _Product:
+    def matrix(name: str) -> Matrices:
+        x, split = ctx[name], ctx.attr(f"{name}_num_col_dims")
+        return Matrices(x.view((math.prod(x.shape[:split]), math.prod(x.shape[split:]))))
+
+    return _Product(matrix("x"), matrix("y"), shape)
+
+
+def _matmul(ctx: LoweringContext, shape: Concrete) -> _Product:
+    x, y = ctx["x"], ctx["y"]
+    return _Product(
+        Matrices(x, ctx.attr("transpose_x")) if x.rank > 1 else Matrices(x.view((1, x.size))),
+        Matrices(y, ctx.attr("transpose_y")) if y.rank > 1 else Matrices(y.view((y.size, 1))),
+        shape,
+        ctx.get("bias"),
+        ctx.attr("activation"),
+        ctx.get("residual"),
+    )
+
+
+def _real_matrices(ctx: LoweringContext, name: str, matrices: Matrices) -> Matrices:
     """Applies a scale and a zero point, if there are any, to an operand of a float product."""
-    var = matrices.var
-    value = real(ctx, name, var, columns, transposed=matrices.transposed)
-    if value.plain and var.dtype not in BYTE_DTYPES:  # the kernel would take 8 bits for integers
+    x, transposed = matrices
+    value = real(ctx, name, x, transposed=transposed)
+    if value.plain and x.dtype not in BYTE_DTYPES:  # the kernel would take 8 bits for integers
         return matrices
-    return Matrices(evaluate(ctx.builder, value, var.shape, "float32"), matrices.transposed)
+    return Matrices(evaluate(ctx.builder, value, x.shape, "float32"), transposed)
 
 
 def _compute(
@@ -109,31 +139,42 @@ def _compute(
     return evaluate(builder, value + residual if residual else value, shape, dtype)
 
 
-def _lower(check: Callable[[LoweringContext], _Product], ctx: LoweringContext) -> None:
-    product = check(ctx)
-    x, y = product.x, product.y
+def _lower_exact(ctx: LoweringContext, product: _Product) -> None:
+    x, y, shape, bias, activation, residual = product
+    dtype = "int64" if bias or activation or residual else ctx.dtype()
+    value = of(gemm.multiply_exact(ctx.builder, x, y, dtype).view(shape))
+    value = apply(activation, value + bias if bias else value)
+    ctx.compute(value + residual if residual else value, exact=True)
+
+
+def _lower(arrange: Callable[[LoweringContext, Concrete], _Product], ctx: LoweringContext) -> None:
+    dtype, shape = ctx.form()
+    product = arrange(ctx, shape)
+    if ctx.is_exact and product.activation in (None, "relu"):
+        return _lower_exact(ctx, product)
     quantization: tuple[Slot | None, ...] = ()
-    if x.var.dtype in BYTE_DTYPES and y.var.dtype == "int8":
-        check_depth(x.columns, f"x {ctx['x']} by y {ctx['y']}")
-        x_terms = ctx.runtime("x_scale"), ctx.runtime("x_zero_point")
-        quantization = (*x_terms, ctx.runtime("y_scale", y.columns), ctx.runtime("y_zero_point"))
+    if _is_quantized(ctx):
+        terms = "x_scale", "x_zero_point", "y_scale", "y_zero_point"
+        quantization = tuple(map(ctx.runtime, terms))
     else:
-        x, y = _real_matrices(ctx, "x", x, 1), _real_matrices(ctx, "y", y, y.columns)
-
-    scaled = ctx.attr("out_scale") != 1 or ctx.attr("out_zero_point") != 0
-    dtype = ctx.dtype()
-    out = _compute(ctx, product._replace(x=x, y=y), "float32" if scaled else dtype, quantization)
-    ctx.results["out"] = evaluate(ctx.builder, to_output(ctx, out, dtype), out.shape, dtype)
+        x, y = _real_matrices(ctx, "x", product.x), _real_matrices(ctx, "y", product.y)
+        product = product._replace(x=x, y=y)
+    out = _compute(ctx, product, "float32" if is_scaled(ctx, "out") else dtype, quantization)
+    return ctx.compute(to_output(ctx, out))
 
 
-def _widened(ctx: LoweringContext, var: Slot) -> Slot:
-    return cast(ctx.builder, var, "float32") if var.dtype in BYTE_DTYPES else var
+def _widened(ctx: LoweringContext, x: Slot) -> Slot:
+    return cast(ctx.builder, x, "float32") if x.dtype in BYTE_DTYPES else x
 
 
-def _lower_gradient(check: Callable[[LoweringContext], _Product], ctx: LoweringContext) -> None:
-    builder, product = ctx.builder, check(ctx)
-    x, y = (Matrices(_widened(ctx, var), transposed) for var, transposed in (product.x, product.y))
-    shape, grad = product.shape, _widened(ctx, ctx.grad_out(product.shape))
+def _lower_gradient(
+    arrange: Callable[[LoweringContext, Concrete], _Product], ctx: LoweringContext
+) -> None:
+    builder, shape, grad = ctx.builder, ctx["grad_out"].shape, _widened(ctx, ctx["grad_out"])
+    product = arrange(ctx, shape)
+    x, y = (
+        Matrices(_widened(ctx, side), transposed) for side, transposed in (product.x, product.y)
+    )
     if residual := product.residual:
         ctx.gradient("residual", partial(sum_to, builder, grad, shape, residual.shape))
     if product.activation:
@@ -163,7 +204,9 @@ _MUL = Operator(
         *_SCALES,
     ),
     outputs=(Output("out", "`x`'s row dimensions, then `y`'s column dimensions"),),
-    lower=partial(_lower, _check_mul),
+    infer=_infer_mul,
+    lower=partial(_lower, _mul),
+    integers="computes",
     example={"inputs": _EXAMPLE},
     batching="rows",
 )
@@ -182,14 +225,16 @@ _MATMUL = Operator(
         *_SCALES,
     ),
     outputs=(Output("out", "The product"),),
-    lower=partial(_lower, _check_matmul),
+    infer=_infer_matmul,
+    lower=partial(_lower, _matmul),
+    integers="computes",
     example={"inputs": {**_EXAMPLE, "bias": [0, -8]}, "attrs": {"activation": "relu"}},
     batching="rows",
 )
 
 OPERATORS = (
     _MUL,
-    gradient_of(_MUL, partial(_lower_gradient, _check_mul), (2, 2)),
+    gradient_of(_MUL, partial(_lower_gradient, _mul), (2, 2)),
     _MATMUL,
-    gradient_of(_MATMUL, partial(_lower_gradient, _check_matmul), (2, 2)),
+    gradient_of(_MATMUL, partial(_lower_gradient, _matmul), (2, 2)),
 )

@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
-from kernelserve.errors import ServiceError
-from kernelserve.ir.operator import Attr, Input, Operator, Output
-from kernelserve.lowering.builder import Slot
+from kernelserve.ir import sizes
+from kernelserve.ir.arguments import Arguments
+from kernelserve.ir.inference import InferenceContext, invalid_attribute, mismatch
+from kernelserve.ir.operator import Operator, Types
+from kernelserve.ir.schema import Attr, Input, Output
+from kernelserve.ir.sizes import Size
+from kernelserve.ir.types import SparseType, TensorType
+from kernelserve.lowering import gemm
 from kernelserve.lowering.context import LoweringContext
-from kernelserve.lowering.formula import Expression, Formula, apply, evaluate, of
-from kernelserve.lowering.gemm import DEEPEST
+from kernelserve.lowering.formula import Expression, Formula, apply, of
+from kernelserve.lowering.slots import Slot
 
 BYTE_DTYPES = frozenset({"int8", "uint8"})
 
@@ -23,54 +28,52 @@ def scale_attrs(
     )
 
 
-def real(
-    ctx: LoweringContext, name: str, q: Slot, columns: int = 1, *, transposed: bool = False
-) -> Formula:
+def real(ctx: LoweringContext, name: str, q: Slot, *, transposed: bool = False) -> Formula:
     """The real values of `q`, by the attributes that start with `name`."""
     value = of(q)
     if zero_point := ctx.runtime(f"{name}_zero_point"):
         value -= zero_point
-    if scale := ctx.runtime(f"{name}_scale", columns):
+    if scale := ctx.runtime(f"{name}_scale"):
         value *= scale.view((scale.size, 1)) if transposed else scale
     return value
 
 
-def to_output(ctx: LoweringContext, value: Expression, dtype: str, columns: int = 1) -> Formula:
-    """Applies out_scale and out_zero_point, for a result that will be stored as `dtype`."""
+def to_output(ctx: LoweringContext, value: Expression) -> Formula:
+    """Applies out_scale and out_zero_point."""
     result = of(value)
-    if scale := ctx.runtime("out_scale", columns):
+    if scale := ctx.runtime("out_scale"):
         result /= scale
     if zero_point := ctx.runtime("out_zero_point"):
         # Left to the store, rounding would send every tie the wrong way after an odd zero point.
-        result = apply("round" if "int" in dtype else None, result) + zero_point
+        result = apply("round" if "int" in ctx.types["out"].dtype else None, result) + zero_point
     return result
 
 
-def check_depth(depth: int, described: str) -> None:
-    if depth > DEEPEST:
-        raise ServiceError(
-            "shape_mismatch",
-            f"an int8 product is exact only up to an inner size of {DEEPEST}, "
-            f"but {described} has {depth}. Split it, or cast to float32.",
+def is_scaled(ctx: Arguments[TensorType, SparseType], *names: str) -> bool:
+    """Whether any of these operands has a scale or a zero point."""
+    return any(f"{name}_{part}" in ctx.inputs for name in names for part in ("scale", "zero_point"))
+
+
+def check_depth(depth: Size, described: str) -> None:
+    if sizes.exceeds(depth, gemm.DEEPEST):
+        raise mismatch(
+            f"an int8 product is exact only up to an inner size of {gemm.DEEPEST}, "
+            f"but {described} has {depth}. Split it, or cast to float32."
         )
 
 
-def _columns(x: Slot) -> int:
-    return x.shape[-1] if x.shape else 1
-
-
-def _quantize(ctx: LoweringContext) -> None:
+def _infer_quantize(ctx: InferenceContext) -> Types:
     x, dtype = ctx["x"], ctx.dtype("uint8")
     if dtype not in BYTE_DTYPES:
-        raise ServiceError("invalid_attribute", f"out_dtype must be uint8 or int8, but is {dtype}")
-    steps = to_output(ctx, x, dtype, _columns(x))
-    ctx.results["out"] = evaluate(ctx.builder, steps, x.shape, dtype)
+        raise invalid_attribute(f"out_dtype must be uint8 or int8, but is {dtype}")
+    ctx.per_column("out_scale", x.shape[-1] if x.shape else 1)
+    return {"out": TensorType(dtype, x.shape)}
 
 
-def _dequantize(ctx: LoweringContext) -> None:
+def _infer_dequantize(ctx: InferenceContext) -> Types:
     x = ctx["x"]
-    values = real(ctx, "x", x, _columns(x))
-    ctx.results["out"] = evaluate(ctx.builder, values, x.shape, ctx.dtype("float32"))
+    ctx.per_column("x_scale", x.shape[-1] if x.shape else 1)
+    return {"out": TensorType(ctx.dtype("float32"), x.shape)}
 
 
 OPERATORS = (
@@ -80,7 +83,8 @@ OPERATORS = (
         inputs=(Input("x", "Real values"),),
         attrs=scale_attrs("out", per_column=True),
         outputs=(Output("out", "uint8, or int8 with `out_dtype`"),),
-        lower=_quantize,
+        infer=_infer_quantize,
+        lower=lambda ctx: ctx.compute(to_output(ctx, ctx["x"])),
         example={"inputs": {"x": [-1, 0, 1]}, "attrs": {"out_scale": 0.01, "out_zero_point": 128}},
     ),
     Operator(
@@ -89,7 +93,8 @@ OPERATORS = (
         inputs=(Input("x", "Quantised values"),),
         attrs=scale_attrs("x", per_column=True),
         outputs=(Output("out", "float32"),),
-        lower=_dequantize,
+        infer=_infer_dequantize,
+        lower=lambda ctx: ctx.compute(real(ctx, "x", ctx["x"])),
         example={
             "inputs": {"x": {"dtype": "uint8", "shape": [3], "data": [28, 128, 228]}},
             "attrs": {"x_scale": 0.01, "x_zero_point": 128},

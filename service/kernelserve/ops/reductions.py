@@ -6,39 +6,44 @@ import math
 from collections.abc import Iterator
 from functools import partial
 
-from kernelserve.ir.operator import Attr, Input, Operator, Output, gradient_of
+from kernelserve.ir.arguments import Arguments
+from kernelserve.ir.inference import InferenceContext
+from kernelserve.ir.operator import Operator, Types, gradient_of
+from kernelserve.ir.schema import Attr, Input, Output
+from kernelserve.ir.types import SparseType, TensorType
 from kernelserve.lowering.blocks import sum_axes
-from kernelserve.lowering.builder import Shape, Slot
 from kernelserve.lowering.context import LoweringContext
 from kernelserve.lowering.formula import Formula, evaluate, of
+from kernelserve.lowering.slots import Slot
 
 
-def _axes_and_shape(ctx: LoweringContext) -> tuple[list[int], Shape]:
+def reduced_axes(ctx: Arguments[TensorType, SparseType]) -> list[int]:
     x = ctx["x"]
-    axes = list(range(x.rank)) if ctx.attr("axis") is None else ctx.axes("axis", x)
-    if ctx.attr("keepdims"):
-        return axes, _kept(x, axes)
-    return axes, tuple(size for axis, size in enumerate(x.shape) if axis not in axes)
+    return list(range(x.rank)) if ctx.attr("axis") is None else ctx.axes("axis", x)
 
 
-def _kept(x: Slot, axes: list[int]) -> Shape:
-    return tuple(1 if axis in axes else size for axis, size in enumerate(x.shape))
+def _infer(ctx: InferenceContext) -> Types:
+    axes, keepdims = reduced_axes(ctx), ctx.attr("keepdims")
+    kept = [
+        (axis, size) for axis, size in enumerate(ctx["x"].shape) if keepdims or axis not in axes
+    ]
+    return {"out": TensorType(ctx.dtype(), tuple(1 if a in axes else size for a, size in kept))}
 
 
-def _scaled(value: Slot, x: Slot, axes: list[int], mean: bool) -> Formula:
-    return of(value) / math.prod(x.shape[axis] for axis in axes) if mean else of(value)
+def _scaled(ctx: LoweringContext, value: Slot, mean: bool) -> Formula:
+    count = math.prod(ctx["x"].shape[axis] for axis in reduced_axes(ctx))
+    return of(value) / count if mean else of(value)
 
 
 def _lower(mean: bool, ctx: LoweringContext) -> None:
-    x, (axes, shape) = ctx["x"], _axes_and_shape(ctx)
-    total = sum_axes(ctx.builder, x, axes).view(shape)
-    ctx.results["out"] = evaluate(ctx.builder, _scaled(total, x, axes, mean), shape, ctx.dtype())
+    total = sum_axes(ctx.builder, ctx["x"], reduced_axes(ctx), exact=ctx.is_exact)
+    ctx.compute(_scaled(ctx, total.view(ctx.form()[1]), mean), exact=ctx.is_exact)
 
 
 def _lower_gradient(mean: bool, ctx: LoweringContext) -> None:
-    x, (axes, shape) = ctx["x"], _axes_and_shape(ctx)
-    grad = ctx.grad_out(shape).view(_kept(x, axes))
-    ctx.gradient("x", partial(evaluate, ctx.builder, _scaled(grad, x, axes, mean), x.shape))
+    x, axes = ctx["x"], reduced_axes(ctx)
+    grad = ctx["grad_out"].view([1 if axis in axes else size for axis, size in enumerate(x.shape)])
+    ctx.gradient("x", partial(evaluate, ctx.builder, _scaled(ctx, grad, mean), x.shape))
 
 
 def _declare(kind: str) -> Iterator[Operator]:
@@ -51,7 +56,9 @@ def _declare(kind: str) -> Iterator[Operator]:
             Attr("keepdims", "flag", False, "Keep the reduced axes, with size 1"),
         ),
         outputs=(Output("out", f"The {kind}s"),),
+        infer=_infer,
         lower=partial(_lower, kind == "mean"),
+        integers="computes",
         example={"inputs": {"x": [[1, 2, 3], [4, 5, 6]]}, "attrs": {"axis": [1]}},
     )
     yield forward

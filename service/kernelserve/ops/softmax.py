@@ -5,13 +5,20 @@ from __future__ import annotations
 from functools import partial
 
 from kernelserve import _native
-from kernelserve.errors import ServiceError
-from kernelserve.ir.operator import Attr, Input, Operator, Output, gradient_of
+from kernelserve.ir import shapes
+from kernelserve.ir.inference import InferenceContext, mismatch
+from kernelserve.ir.operator import Operator, Types, gradient_of
+from kernelserve.ir.schema import Attr, Input, Output
 from kernelserve.ir.shapes import inverse
+from kernelserve.ir.types import TensorType
 from kernelserve.lowering.blocks import sum_to, transpose
-from kernelserve.lowering.builder import ELEMENT_WORK, ROW_WORK, PlanBuilder, Slot
+from kernelserve.lowering.builder import PlanBuilder
 from kernelserve.lowering.context import LoweringContext
+from kernelserve.lowering.cost import ELEMENT_WORK, ROW_WORK
 from kernelserve.lowering.formula import apply, evaluate, of
+from kernelserve.lowering.slots import Slot
+
+from .unary import like_x
 
 
 def _softmax(builder: PlanBuilder, x: Slot, axis: int, dtype: str, *, log: bool = False) -> Slot:
@@ -26,6 +33,11 @@ def _softmax(builder: PlanBuilder, x: Slot, axis: int, dtype: str, *, log: bool 
     return transpose(builder, out, inverse(order))
 
 
+def _infer_softmax(ctx: InferenceContext) -> Types:
+    ctx.axes("axis", ctx["x"])
+    return like_x(ctx)
+
+
 def _lower_softmax(ctx: LoweringContext) -> None:
     (axis,) = ctx.axes("axis", ctx["x"])
     ctx.results["out"] = _softmax(ctx.builder, ctx["x"], axis, ctx.dtype())
@@ -33,22 +45,29 @@ def _lower_softmax(ctx: LoweringContext) -> None:
 
 def _lower_softmax_gradient(ctx: LoweringContext) -> None:
     builder, x = ctx.builder, ctx["x"]
-    (axis,), grad = ctx.axes("axis", x), ctx.grad_out(x.shape)
+    (axis,), grad = ctx.axes("axis", x), ctx["grad_out"]
     y = _softmax(builder, x, axis, "float32")
     summed = (*x.shape[:axis], 1, *x.shape[axis + 1 :])
     along_y = sum_to(builder, of(grad) * y, x.shape, summed, "float32")
     ctx.gradient("x", partial(evaluate, builder, (of(grad) - along_y) * y, x.shape))
 
 
+def _infer_softmax_loss(ctx: InferenceContext) -> Types:
+    logits, labels = ctx["logits"], ctx["labels"]
+    are_ids = labels.rank < logits.rank
+    if logits.rank == 0 or shapes.differ(labels.shape, logits.shape[: -1 if are_ids else None]):
+        raise mismatch(
+            f"labels must be class ids shaped {list(logits.shape[:-1])}, or probabilities "
+            f"shaped like logits {logits}, whose last axis is the classes, but is {labels}"
+        )
+    if are_ids:
+        ctx.indices("labels")
+    return {"out": TensorType(ctx.dtype(), logits.shape[:-1])}
+
+
 def _targets(ctx: LoweringContext) -> Slot:
     """The labels as a probability for each logit."""
     logits, labels = ctx["logits"], ctx["labels"]
-    if logits.rank == 0 or labels.shape not in (logits.shape, logits.shape[:-1]):
-        raise ServiceError(
-            "shape_mismatch",
-            f"labels must be class ids shaped {list(logits.shape[:-1])}, or probabilities "
-            f"shaped like logits {logits}, whose last axis is the classes, but is {labels}",
-        )
     if labels.shape == logits.shape:
         return labels
     ids, targets = ctx.indices("labels"), ctx.builder.new("float32", logits.shape)
@@ -70,7 +89,7 @@ def _lower_softmax_loss(ctx: LoweringContext) -> None:
 def _lower_softmax_loss_gradient(ctx: LoweringContext) -> None:
     builder, logits, targets = ctx.builder, ctx["logits"], _targets(ctx)
     shape, last = logits.shape, logits.rank - 1
-    grad = ctx.grad_out(shape[:-1]).view((*shape[:-1], 1))
+    grad = ctx["grad_out"].view((*shape[:-1], 1))
     if ctx.wants("grad_logits"):
         expected = of(_softmax(builder, logits, last, "float32"))
         if targets is ctx["labels"]:  # which need not add up to 1
@@ -81,21 +100,22 @@ def _lower_softmax_loss_gradient(ctx: LoweringContext) -> None:
         ctx.gradient("labels", partial(evaluate, builder, -of(grad) * log_p, shape))
 
 
-def _logits_and_labels(ctx: LoweringContext) -> tuple[Slot, Slot]:
-    return ctx["logits"], ctx.shaped("labels", ctx["logits"].shape, "like logits")
+def _infer_sigmoid_loss(ctx: InferenceContext) -> Types:
+    ctx.shaped("labels", ctx["logits"].shape, "like logits")
+    return {"out": TensorType(ctx.dtype(), ctx["logits"].shape)}
 
 
 def _lower_sigmoid_loss(ctx: LoweringContext) -> None:
-    x, z = _logits_and_labels(ctx)
+    x, z = ctx["logits"], ctx["labels"]
     # Each term is small where it should be, which softplus(x) - x * z is only by cancellation.
     loss = apply("keep", apply("softplus", -of(x)), z) * z
     loss += apply("keep", apply("softplus", x), of(1) - z) * (of(1) - z)
-    ctx.results["out"] = evaluate(ctx.builder, loss, x.shape, ctx.dtype())
+    ctx.compute(loss)
 
 
 def _lower_sigmoid_loss_gradient(ctx: LoweringContext) -> None:
-    x, z = _logits_and_labels(ctx)
-    grad = of(ctx.grad_out(x.shape))
+    x, z = ctx["logits"], ctx["labels"]
+    grad = of(ctx["grad_out"])
     ctx.gradient(
         "logits", partial(evaluate, ctx.builder, grad * (apply("sigmoid", x) - z), x.shape)
     )
@@ -109,6 +129,7 @@ _SOFTMAX = Operator(
     inputs=(Input("x", "Any tensor of rank 1 or more"),),
     attrs=(Attr("axis", "int", -1, "The axis that sums to 1"),),
     outputs=(Output("out", "Shaped like `x`"),),
+    infer=_infer_softmax,
     lower=_lower_softmax,
     example={"inputs": {"x": _LOGITS}},
 )
@@ -121,8 +142,8 @@ _SOFTMAX_LOSS = Operator(
             "labels", "Class ids [...], or probabilities [..., classes]", data=False, indices=True
         ),
     ),
-    attrs=(),
     outputs=(Output("out", "The losses, [...]"),),
+    infer=_infer_softmax_loss,
     lower=_lower_softmax_loss,
     example={"inputs": {"logits": _LOGITS, "labels": [2, 0]}},
 )
@@ -133,8 +154,8 @@ _SIGMOID_LOSS = Operator(
         Input("logits", "Any tensor"),
         Input("labels", "Probabilities, shaped like `logits`", data=False),
     ),
-    attrs=(),
     outputs=(Output("out", "The losses, shaped like `logits`"),),
+    infer=_infer_sigmoid_loss,
     lower=_lower_sigmoid_loss,
     example={"inputs": {"logits": [2, -1], "labels": [1, 0]}},
 )

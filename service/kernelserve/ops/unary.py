@@ -4,9 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from kernelserve.ir.operator import Attr, Input, Operator, Output, gradient_of
+from kernelserve.ir.inference import InferenceContext
+from kernelserve.ir.operator import Operator, Types, gradient_of
+from kernelserve.ir.schema import Attr, Input, Output
+from kernelserve.ir.types import TensorType
 from kernelserve.lowering.context import LoweringContext
-from kernelserve.lowering.formula import Expression, Formula, apply, evaluate, of
+from kernelserve.lowering.formula import Expression, Formula, apply, of
 
 _ACTIVATIONS = {
     "relu": "`max(x, 0)`.",
@@ -38,23 +41,26 @@ def backward(function: str | None, x: Expression, grad: Expression) -> Formula:
             return apply(f"{function}_slope", x) * grad
 
 
+def like_x(ctx: InferenceContext) -> Types:
+    return {"out": TensorType(ctx.dtype(), ctx["x"].shape)}
+
+
 def _declare(name: str, doc: str) -> Iterator[Operator]:
     def lower(ctx: LoweringContext) -> None:
-        x = ctx["x"]
-        ctx.results["out"] = evaluate(ctx.builder, apply(name, x), x.shape, ctx.dtype())
+        ctx.compute(apply(name, ctx["x"]), exact=name == "relu" and ctx.is_exact)
 
     def lower_gradient(ctx: LoweringContext) -> None:
-        x = ctx["x"]
-        grad = backward(name, x, ctx.grad_out(x.shape))
-        ctx.gradient("x", lambda dtype: evaluate(ctx.builder, grad, x.shape, dtype))
+        if ctx.wants("grad_x"):
+            ctx.compute(backward(name, ctx["x"], ctx["grad_out"]), "grad_x")
 
     forward = Operator(
         name=name,
         doc=doc,
         inputs=(Input("x", "Any tensor"),),
-        attrs=(),
         outputs=(Output("out", "Shaped like `x`"),),
+        infer=like_x,
         lower=lower,
+        integers="computes" if name == "relu" else None,
         example={"inputs": {"x": [0.5, 1, 2]}},
     )
     yield forward

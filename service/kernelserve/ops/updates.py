@@ -8,19 +8,18 @@ from functools import partial
 
 from kernelserve import _native
 from kernelserve.errors import ServiceError
-from kernelserve.ir import sizes
-from kernelserve.ir.operator import Attr, Input, Operator, Output
+from kernelserve.ir import shapes, sizes
+from kernelserve.ir.inference import InferenceContext, mismatch
+from kernelserve.ir.operator import Operator, Types
+from kernelserve.ir.schema import Attr, Input, Output, Write
+from kernelserve.ir.sizes import Size
+from kernelserve.ir.types import SparseType, TensorType
 from kernelserve.lowering.blocks import cast
-from kernelserve.lowering.builder import (
-    ELEMENT_WORK,
-    SCATTERED_ROW_WORK,
-    PlanBuilder,
-    Slot,
-    SparseSlots,
-)
-from kernelserve.lowering.context import LoweringContext, Slots
-from kernelserve.lowering.formula import Formula, evaluate
-from kernelserve.wire import FLOAT_DTYPES
+from kernelserve.lowering.builder import PlanBuilder
+from kernelserve.lowering.context import LoweringContext
+from kernelserve.lowering.cost import ELEMENT_WORK, SCATTERED_ROW_WORK
+from kernelserve.lowering.formula import Formula, evaluate, of
+from kernelserve.lowering.slots import Slot, Slots, SparseSlots
 
 # Sparse rows are sorted, or found in a hash table, through this much bookkeeping for each.
 _ROW_BYTES = 64
@@ -50,8 +49,6 @@ def _add_scaled(
     out = builder.new(dtype, y_values.shape, rows=y_values.rows) if dtype else None
     height = y.shape[0] if y.shape else 1
     rows = sum(each.height for each in (x_rows, y_rows) if each)
-    if out is None and builder.is_feed(x_values):
-        builder.copied.append(x_values)
     builder.emit(
         partial(_native.axpy, sign, x.dtype, y.dtype, dtype, height, _width(y)),
         [alpha, x_values, y_values, x_rows, y_rows],
@@ -62,40 +59,74 @@ def _add_scaled(
     return SparseSlots(y_rows, out, y.shape[0]) if y_rows and out else out
 
 
-def _variable(ctx: LoweringContext, name: str, y: Slots) -> Slot:
-    """Whether the feed is indeed a variable is checked on every call."""
-    if not isinstance(y, Slot) or not ctx.builder.is_feed(y):
-        raise ServiceError("invalid_request", f"in_place needs {name} to be a variable")
-    if y.dtype not in FLOAT_DTYPES:
-        raise ServiceError("dtype_mismatch", f"in_place needs floats, but {name} is {y.dtype} {y}")
-    if ctx.dtype(y.dtype) != y.dtype:
-        message = f"a variable keeps its dtype: {name} is {y.dtype}, and out_dtype {ctx.dtype()}"
-        raise ServiceError("variable_conflict", message)
-    return y
+def _infer_update(x_name: str, y_name: str, ctx: InferenceContext) -> Types:
+    (x,), (y,) = ctx.inputs[x_name], ctx.inputs[y_name]
+    if shapes.differ(x.shape, y.shape):
+        raise mismatch(f"{x_name} and {y_name} must have the same shape, but are {x} and {y}")
+    if isinstance(y, TensorType):
+        return {"out": TensorType(ctx.dtype(), y.shape)}
+    if isinstance(x, TensorType):
+        message = f"{y_name} is {y}, so {x_name} must be sparse rows too, but is a dense {x}"
+        raise ServiceError("invalid_tensor", message)
+    return {"out": _sparse_type(ctx, y, y.rows.size)}
+
+
+def _sparse_type(ctx: InferenceContext, like: SparseType, rows: Size) -> SparseType:
+    values = TensorType(ctx.dtype(), (rows, *like.shape[1:]))
+    return SparseType(TensorType("int64", (rows,)), values, like.height)
 
 
 def _lower_update(x_name: str, y_name: str, factor: str, sign: int, ctx: LoweringContext) -> None:
-    builder, (x,), (y,) = ctx.builder, ctx.operands(x_name), ctx.operands(y_name)
-    if x.shape != y.shape:
-        message = f"{x_name} and {y_name} must have the same shape, but are {x} and {y}"
-        raise ServiceError("shape_mismatch", message)
-    if isinstance(y, SparseSlots) and isinstance(x, Slot):
-        message = f"{y_name} is {y}, so {x_name} must be sparse rows too, but is a dense {x}"
-        raise ServiceError("invalid_tensor", message)
-    dtype = None if ctx.attr("in_place") else ctx.dtype()
-    if dtype is None:
-        builder.updated[_variable(ctx, y_name, y).slot] = (builder.group, y_name)
-    x, y = _checked(builder, x_name, x), _checked(builder, y_name, y)
-    if out := _add_scaled(builder, sign, ctx.runtime(factor), x, y, dtype):
-        ctx.results["out"] = out
+    builder = ctx.builder
+    x, y = (_checked(builder, name, ctx.inputs[name][0]) for name in (x_name, y_name))
+    alpha = ctx.runtime(factor, "int64" if ctx.is_exact else "float32")
+    if not ctx.is_exact:
+        if out := _add_scaled(builder, sign, alpha, x, y, None if ctx.writes else ctx.dtype()):
+            ctx.results["out"] = out
+    elif isinstance(x, SparseSlots):
+        ctx.results["out"] = _add_exact_rows(builder, [x], ctx.dtype(), y, sign, alpha)
+    else:
+        ctx.compute(of(x) * (alpha or 1) * sign + ctx[y_name], exact=True)
+
+
+def _add_exact_rows(
+    builder: PlanBuilder,
+    parts: Sequence[SparseSlots],
+    dtype: str,
+    y: Slots | None,
+    sign: int = 1,
+    alpha: Slot | None = None,
+) -> Slots:
+    """y + sign * alpha * the sum of `parts`, in int64. With no y, it is that sum as sparse rows."""
+    height, width = parts[0].height, _width(parts[0])
+    y_rows, y_values = (y.rows, y.values) if isinstance(y, SparseSlots) else (None, y)
+    if y_values:
+        rows, values = None, builder.new(dtype, y_values.shape, rows=y_values.rows)
+    else:
+        rows, values = _new_rows(builder, parts, dtype)
+    given = [cast(builder, slot, "int64") for part in parts for slot in part.parts]
+    count = sizes.total(each.height for each in (y_rows, *given[::2]) if each)
+    builder.emit(
+        partial(_native.exact_rows, sign, dtype, height, width),
+        [alpha, cast(builder, y_values, "int64"), y_rows, *given],
+        [values, rows],
+        work=count * (_ROW_WORK + width * 32 * ELEMENT_WORK),
+        held_bytes=count * _ROW_BYTES,
+    )
+    return SparseSlots(rows, values, height) if (rows := rows or y_rows) else values
+
+
+def _new_rows(builder: PlanBuilder, parts: Sequence[SparseSlots], dtype: str) -> tuple[Slot, Slot]:
+    """The rows and the values of a sum, which has at most as many as all its parts."""
+    now, count = sum(p.rows.size for p in parts), sizes.total(p.rows.height for p in parts)
+    rows = builder.new("int64", (now,), rows=count)
+    return rows, builder.new(dtype, (now, *parts[0].shape[1:]), rows=count)
 
 
 def _merge(builder: PlanBuilder, parts: Sequence[SparseSlots], dtype: str) -> SparseSlots:
     first, width = parts[0], _width(parts[0])
-    most = sum(part.rows.size for part in parts)
-    count = sizes.total(part.rows.height for part in parts)
-    rows = builder.new("int64", (most,), rows=count)
-    values = builder.new(dtype, (most, *first.shape[1:]), rows=count)
+    rows, values = _new_rows(builder, parts, dtype)
+    count = rows.height
     builder.emit(
         partial(
             _native.merge_rows, tuple(part.dtype for part in parts), dtype, first.height, width
@@ -108,28 +139,40 @@ def _merge(builder: PlanBuilder, parts: Sequence[SparseSlots], dtype: str) -> Sp
     return SparseSlots(rows, values, first.height)
 
 
-def _lower_sum(ctx: LoweringContext) -> None:
-    builder, xs, dtype = ctx.builder, ctx.operands("xs"), ctx.dtype()
+def _infer_sum(ctx: InferenceContext) -> Types:
+    first, *_ = xs = ctx.inputs["xs"]
     for index, x in enumerate(xs):
-        if x.shape != xs[0].shape:
-            message = (
-                f"all of xs must have the same shape, but xs[0] is {xs[0]} and xs[{index}] is {x}"
+        if shapes.differ(x.shape, first.shape):
+            raise mismatch(
+                f"all of xs must have the same shape, but xs[0] is {first} and xs[{index}] is {x}"
             )
-            raise ServiceError("shape_mismatch", message)
-    xs = [_checked(builder, f"xs[{index}]", x) for index, x in enumerate(xs)]
+    sparse = [x for x in xs if isinstance(x, SparseType)]
+    if len(sparse) < len(xs):
+        return {"out": TensorType(ctx.dtype(), first.shape)}
+    return {"out": _sparse_type(ctx, sparse[0], sizes.total(x.rows.size for x in sparse))}
+
+
+def _lower_sum(ctx: LoweringContext) -> None:
+    builder, (dtype, shape), exact = ctx.builder, ctx.form(), ctx.is_exact
+    xs = [_checked(builder, f"xs[{index}]", x) for index, x in enumerate(ctx.inputs["xs"])]
     sparse = [x for x in xs if isinstance(x, SparseSlots)]
     dense = [x for x in xs if isinstance(x, Slot)]
-    if not dense:
-        ctx.results["out"] = _merge(builder, sparse, dtype)
-        return
+    base = None
+    if dense:
+        chain = Formula((dense[0], *(term for x in dense[1:] for term in (x, "add"))))
+        if not sparse:
+            return ctx.compute(chain, exact=exact)
+        wide = "int64" if exact else "float32"
+        base = chain.plain or evaluate(builder, chain, shape, wide, exact=exact)
 
-    chain = Formula((dense[0], *(term for x in dense[1:] for term in (x, "add"))))
-    if not sparse:
-        ctx.results["out"] = evaluate(builder, chain, xs[0].shape, dtype)
-        return
-    base = chain.plain or evaluate(builder, chain, xs[0].shape, "float32")
-    rows = sparse[0] if len(sparse) == 1 else _merge(builder, sparse, "float32")
-    ctx.results["out"] = _add_scaled(builder, 1, None, rows, base, dtype) or base
+    if exact:
+        ctx.results["out"] = _add_exact_rows(builder, sparse, dtype, base)
+    elif base:
+        rows = sparse[0] if len(sparse) == 1 else _merge(builder, sparse, "float32")
+        ctx.results["out"] = _add_scaled(builder, 1, None, rows, base, dtype) or base
+    else:
+        ctx.results["out"] = _merge(builder, sparse, dtype)
+    return None
 
 
 _IN_PLACE = Attr("in_place", "flag", False, "Update the variable where it is, and return nothing")
@@ -146,6 +189,9 @@ OPERATORS = (
         ),
         attrs=(Attr("alpha", "number", 1, "The factor of `x`", runtime=True), _IN_PLACE),
         outputs=(Output("out", "Of the same form as `y`"),),
+        writes=Write("y", flag="in_place"),
+        integers="computes",
+        infer=partial(_infer_update, "x", "y"),
         lower=partial(_lower_update, "x", "y", "alpha", 1),
         example={"inputs": {"x": [1, 2, 3], "y": [10, 20, 30]}, "attrs": {"alpha": 0.5}},
     ),
@@ -161,6 +207,9 @@ OPERATORS = (
             _IN_PLACE,
         ),
         outputs=(Output("out", "Of the same form as `param`"),),
+        writes=Write("param", flag="in_place"),
+        integers="computes",
+        infer=partial(_infer_update, "grad", "param"),
         lower=partial(_lower_update, "grad", "param", "learning_rate", -1),
         example={"inputs": {"param": _TABLE, "grad": _ROWS}, "attrs": {"learning_rate": 0.1}},
     ),
@@ -168,10 +217,11 @@ OPERATORS = (
         name="sum",
         doc="The sum of tensors of one shape.",
         inputs=(Input("xs", "A list of dense tensors and sparse rows", sparse=True, many=True),),
-        attrs=(),
         outputs=(
             Output("out", "Sorted, unique sparse rows if all of `xs` are sparse; else dense"),
         ),
+        integers="computes",
+        infer=_infer_sum,
         lower=_lower_sum,
         example={"inputs": {"xs": [_TABLE, _ROWS]}},
     ),

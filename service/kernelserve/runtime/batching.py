@@ -13,16 +13,18 @@ from typing import NamedTuple
 import numpy as np
 
 from kernelserve import _native
-from kernelserve.lowering.builder import Slot
-from kernelserve.messages import Result
+from kernelserve.formats.steps import BoundStep
+from kernelserve.lowering.plan import Plan
+from kernelserve.lowering.slots import Slot
+from kernelserve.messages import KernelReport, Result
 from kernelserve.ops import OPERATORS
 from kernelserve.wire import NUMPY_DTYPES, Tensor
 
-from .binding import Binding
+from . import runs
+from .binding import Binding, Bound
 from .buffers import joined
 from .cache import PlanCache
-from .key import RAGGED, PlanKey
-from .plan import Plan, bytes_in
+from .key import RAGGED, CallKey
 
 # A call larger than this keeps the weights busy by itself.
 _MOST_ROWS = 512
@@ -33,6 +35,7 @@ class Share(NamedTuple):
     """One call's part in a batch."""
 
     key: Hashable
+    step: BoundStep
     plan: Plan
     binding: Binding
     cache: str
@@ -40,14 +43,15 @@ class Share(NamedTuple):
     parts: dict[str, tuple[int | None, tuple[int, ...], memoryview]]
 
 
-def share_of(plan: Plan, binding: Binding, cache: str) -> Share | None:
+def share_of(plan: Plan, bound: Bound, cache: str) -> Share | None:
     """None if the call cannot be merged with others."""
-    step = plan.plan_key.steps[0]
-    operator = OPERATORS[step.op]
-    if plan.plan_key.outputs is not None or operator.batching is None:
+    if not isinstance(bound.key, CallKey) or not OPERATORS[bound.key.step.op].batching:
         return None
+    step, binding = bound.key.step, bound.binding
+    operator = OPERATORS[step.op]
 
     feeds = {name: source for name, (source,) in step.inputs if isinstance(source, int)}
+    numbers = [binding.buffers[feeds.pop(name)] for name in operator.attr_named if name in feeds]
     weights, parts = [], {}
     for name, feed in feeds.items():
         buffer = binding.buffers[feed]
@@ -59,7 +63,7 @@ def share_of(plan: Plan, binding: Binding, cache: str) -> Share | None:
         else:
             return None
 
-    share = Share(None, plan, binding, cache, dict(parts))
+    share = Share(None, step, plan, binding, cache, dict(parts))
     fits = _fit_sequences(share) if operator.batching == "sequences" else _fit_rows(share, feeds)
     if not fits or share.parts["x"][1][0] > _MOST_ROWS:
         return None
@@ -68,16 +72,12 @@ def share_of(plan: Plan, binding: Binding, cache: str) -> Share | None:
         for name, (feed, shape, _) in share.parts.items()
         if feed is not None and name != "lengths"
     ]
-    numbers = [binding.buffers[feed] for _, feed in step.runtime_attrs if isinstance(feed, int)]
     return share._replace(key=(step, *weights, *forms, *numbers))
 
 
 def _fit_rows(share: Share, feeds: dict[str, int]) -> bool:
     """Whether x's first axis is the result's, and nothing else depends on its size."""
-    step, ranks = (
-        share.plan.plan_key.steps[0],
-        {n: len(share.binding.shape(f)) for n, f in feeds.items()},
-    )
+    step, ranks = share.step, {n: len(share.binding.shape(f)) for n, f in feeds.items()}
     return (
         share.parts.keys() == {"x"}
         and ranks["x"] >= 2
@@ -91,7 +91,7 @@ def _fit_sequences(share: Share) -> bool:
     """Makes the call a packed one with int64 lengths. A padded batch of one is packed already."""
     feed, shape, data = share.parts["x"]
     if len(shape) == 3:
-        batch_first = ("batch_first", True) in share.plan.plan_key.steps[0].attrs
+        batch_first = ("batch_first", True) in share.step.attrs
         sequences, steps = shape[:2] if batch_first else shape[1::-1]
         if sequences != 1:
             return False
@@ -109,10 +109,11 @@ def _fit_sequences(share: Share) -> bool:
 
 
 def run(shares: Sequence[Share], cache: PlanCache, stop: _native.Cancellation) -> list[Result]:
-    binding, plan_key = _merged(shares)
-    plan = cache.find(plan_key) or cache.build(plan_key, binding, cache.limits)
-    plan.admit(binding, cache.limits)
-    whole = plan.run(binding, "hit", stop)
+    bound = _merged(shares)
+    plan = cache.find(bound.key) or cache.build(bound, cache.limits)
+    runs.admit(plan, bound.binding, cache.limits)
+    whole = runs.run(plan, bound.binding, "hit", stop)
+    (ran,) = whole.kernels
 
     rest = {name: out.data for name, out in whole.outputs.items() if isinstance(out, Tensor)}
     results = []
@@ -120,20 +121,19 @@ def run(shares: Sequence[Share], cache: PlanCache, stop: _native.Cancellation) -
         pieces = []
         for name, output in share.plan.outputs.items():
             assert isinstance(output, Slot)
-            size = bytes_in(share.binding, output)
+            size = runs.bytes_in(share.binding, output)
             pieces.append(rest[name][:size])
             rest[name] = rest[name][size:]
-        report = whole.kernels[0].copy()
-        report["cache"] = share.cache
-        outputs = share.plan.results(pieces, share.binding)
+        report = KernelReport(ran.op, ran.impl, share.cache, ran.compute_us)
+        outputs = runs.outputs(share.plan, pieces, share.binding)
         times = whole.prepare_us, whole.compute_us
         results.append(Result(outputs, [report], {}, *times, batch_size=len(shares)))
     return results
 
 
-def _merged(shares: Sequence[Share]) -> tuple[Binding, PlanKey]:
+def _merged(shares: Sequence[Share]) -> Bound:
     first = shares[0]
-    binding, step = first.binding.copy(), first.plan.plan_key.steps[0]
+    binding, step = first.binding.copy(), first.step
     for name, (feed, shape, _) in first.parts.items():
         if feed is None:
             feed = binding.add("int64", shape, None)
@@ -144,4 +144,4 @@ def _merged(shares: Sequence[Share]) -> tuple[Binding, PlanKey]:
         dtype = "int64" if name == "lengths" else binding.feeds[feed][0]
         binding.feeds[feed] = (dtype, (rows, *shape[1:]))
         binding.buffers[feed] = joined([share.parts[name][2] for share in shares])
-    return binding, PlanKey(tuple(binding.feeds), (step,))
+    return binding.lone(step)

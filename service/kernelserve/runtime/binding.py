@@ -1,26 +1,32 @@
-"""Takes a request's values apart, into the buffers that feed a plan and a recipe for that plan.
+"""Takes a request's values apart, into the buffers that feed a plan and the key of that plan.
 
-This runs on every call, so it checks only what the recipe cannot prove.
+This runs on every call, so it checks only what the key cannot prove.
 """
 
 from __future__ import annotations
 
 import struct
-from collections.abc import Hashable, Mapping
-from typing import Any, TypeAlias
+from collections.abc import Callable, Hashable, Mapping
+from functools import partial
+from typing import Any, NamedTuple, TypeAlias
 
 from kernelserve import _native
 from kernelserve.errors import ServiceError, unknown_name
-from kernelserve.ir import attributes
-from kernelserve.ir.operator import Input, Operator
-from kernelserve.messages import Call, ModelRun, ModelShapes, Run
+from kernelserve.formats.steps import BoundStep, Fed, Source, SparseFeeds, Unnamed, call_graph
+from kernelserve.ir import attributes, sizes
+from kernelserve.ir.operator import Operator
+from kernelserve.ir.schema import Input
+from kernelserve.ir.types import TensorType
+from kernelserve.lowering.planner import Prepared, Sizes
+from kernelserve.lowering.slots import Slot
+from kernelserve.messages import Call
 from kernelserve.ops import OPERATORS
 from kernelserve.settings import Settings
 from kernelserve.state.store import Store, Stored, Variable, not_found
-from kernelserve.wire import Ref, Sparse, Tensor, TensorSpec
+from kernelserve.wire import Ref, Sparse, Tensor, TensorSpec, brief
 
 from . import literals
-from .key import BARE, RAGGED, Feed, KeyStep, PlanKey, Source, SparseFeeds, rows_name
+from .key import BARE, RAGGED, CallKey, Feed, PlanKey
 
 Buffer: TypeAlias = _native.Resident | memoryview | bytes | None
 
@@ -31,11 +37,12 @@ class Binding:
     __slots__ = (
         "_attached",
         "_missing",
-        "_settings",
         "_store",
         "buffers",
+        "constants",
         "feeds",
         "rows",
+        "settings",
         "variables",
     )
 
@@ -43,45 +50,83 @@ class Binding:
         self.feeds: list[Feed] = []
         self.buffers: list[Buffer] = []
         self.rows: dict[int, int] = {}  # of each ragged feed
+        self.constants: list[int] = []  # the feeds that are resident, and never change
         self.variables: dict[int, Variable] = {}  # by feed
         self._missing: list[str] = []
         self._attached: dict[str, Stored] = {}
         self._store = store
-        self._settings = settings
+        self.settings = settings
 
     def copy(self) -> Binding:
-        other = Binding(self._store, self._settings)
+        other = Binding(self._store, self.settings)
         other.feeds, other.buffers = self.feeds.copy(), self.buffers.copy()
         other.rows, other.variables = self.rows.copy(), self.variables.copy()
-        other._missing, other._attached = self._missing.copy(), self._attached.copy()
+        other.constants = self.constants.copy()
         return other
 
     def shape(self, feed: int) -> tuple[int, ...]:
         shape = self.feeds[feed][1]
         return (self.rows[feed], *shape[1:]) if feed in self.rows else shape
 
-    def sizes(self) -> dict[str, int]:
+    def form(self, fed: Fed) -> Feed:
+        """The dtype and the shape of a whole input, which sparse rows are only part of."""
+        if isinstance(fed, int):
+            return self.feeds[fed]
+        dtype, shape = self.feeds[fed.values]
+        return dtype, (fed.height, *shape[1:])
+
+    def types(self) -> list[TensorType]:
+        return [
+            TensorType("float32" if dtype == BARE else dtype, self.shape(feed), bare=dtype == BARE)
+            for feed, (dtype, _) in enumerate(self.feeds)
+        ]
+
+    def row_sizes(self) -> dict[str, int]:
         """The values of the names that a plan has for the ragged feeds' rows."""
-        return {rows_name(feed): rows for feed, rows in self.rows.items()}
+        return {str(feed): rows for feed, rows in self.rows.items()}
+
+    def for_planning(self, dims: Mapping[str, int]) -> Sizes:
+        rows = {feed: sizes.named(str(feed)) for feed in self.rows}
+        feeds = [
+            Slot(each.dtype, self.shape(feed), feed, rows.get(feed), True, bare=each.bare)
+            for feed, each in enumerate(self.types())
+        ]
+        return Sizes(feeds, dims, self.row_sizes())
+
+    @property
+    def literal_bytes(self) -> int:
+        return sum(len(each) for each in self.buffers if isinstance(each, bytes | memoryview))
 
     def add(self, dtype: str, shape: tuple[int, ...], buffer: Buffer) -> int:
-        if len(shape) > self._settings.max_rank:
-            message = f"has rank {len(shape)}, and max_rank is {self._settings.max_rank}"
+        if len(shape) > self.settings.max_rank:
+            message = f"has rank {len(shape)}, and max_rank is {self.settings.max_rank}"
             raise ServiceError("too_large", message)
         self.feeds.append((dtype, shape))
         self.buffers.append(buffer)
         return len(self.buffers) - 1
 
-    def call(self, call: Call) -> PlanKey:
+    def weight(self, tensor: Tensor) -> int:
+        """Makes a tensor resident for as long as this binding lives."""
+        self.constants.append(len(self.feeds))
+        return self.add(tensor.dtype, tensor.shape, _native.Resident(tensor.data, False))
+
+    def call(self, call: Call) -> Bound:
         operator = find_operator(call.op)
         try:
+            for name, value in call.attrs.items():
+                if type(value) is str and (attr := operator.attr_named.get(name)) and attr.runtime:
+                    message = f"{name} must be a number, but is {brief(value)}"
+                    raise ServiceError("invalid_attribute", message)
             step = self.step(operator, call.inputs, call.attrs, _own_names(operator, call.outputs))
         except ServiceError as error:
             raise error.within(call.op) from None
         if operator.batching == "sequences":
             self._free_packed_steps(step)
         self.check_found()
-        return PlanKey(tuple(self.feeds), (step,))
+        return self.lone(step)
+
+    def lone(self, step: BoundStep) -> Bound:
+        return Bound(self, CallKey(step, tuple(self.feeds)), {}, 1, partial(_prepare, step, self))
 
     def step(
         self,
@@ -89,44 +134,26 @@ class Binding:
         inputs: Mapping[str, Any],
         attrs: Mapping[str, Any],
         outputs: tuple[tuple[str, str], ...] | None,
-    ) -> KeyStep:
+    ) -> BoundStep:
         """Everything goes in the declared order, so that the sender's order makes no new plan."""
         for name in inputs:
             if name not in operator.input_named:
                 raise unknown_name("unknown_input", "input", name, operator.input_named)
-        sources = tuple(
-            [
-                (name, self._input(spec, value))
-                for name, spec in operator.input_named.items()
-                if (value := inputs.get(name)) is not None
-            ]
-        )
-        if not attrs:
-            return KeyStep(operator.name, sources, (), (), outputs)
+        fixed, runtime = _parse_attrs(operator, attrs) if attrs else ({}, {})
+        sources = [
+            (name, self._input(operator, spec, value, fixed))
+            for name, spec in operator.input_named.items()
+            if (value := inputs.get(name)) is not None
+        ]
+        for name, value in runtime.items():
+            if type(value) is not str:
+                value = self._numbers(value, literals.whole_dtype(operator, name, fixed))
+            sources.append((name, (value,)))
+        return BoundStep(operator.name, tuple(sources), tuple(fixed.items()), outputs)
 
-        fixed: list[tuple[str, Hashable]] = []
-        runtime: list[tuple[str, Source]] = []
-        for name in sorted(attrs):
-            if (attr := operator.attr_named.get(name)) is None:
-                raise unknown_name("unknown_attribute", "attribute", name, operator.attr_named)
-            if (value := attrs[name]) is None:
-                continue
-            if attr.runtime and isinstance(value, str):
-                runtime.append((name, value))
-            elif attr.runtime:
-                runtime.append((name, self._numbers(attributes.parse(attr, value))))
-            elif (parsed := attributes.parse(attr, value)) != attr.default:
-                fixed.append((name, parsed))
-        return KeyStep(operator.name, sources, tuple(fixed), tuple(runtime), outputs)
-
-    def value(self, value: Any, *, indices: bool = False) -> Source:
-        if type(value) is Tensor:
-            return self.add(value.dtype, value.shape, value.data)
-        if type(value) is str:
-            return value
-        if type(value) is Sparse:
-            return self._sparse(value)
-        return self._dense(value, indices)
+    def value(self, value: Any, whole: str | None = None) -> Fed:
+        """`whole` is the dtype for bare numbers and lists whose numbers all fit it."""
+        return self._sparse(value, whole) if type(value) is Sparse else self._dense(value, whole)
 
     def check_found(self) -> None:
         """Missing tensors are reported together, so that one retry can bring them all."""
@@ -136,30 +163,7 @@ class Binding:
         if self._missing:
             raise not_found(*dict.fromkeys(self._missing))
 
-    def _input(self, spec: Input, value: Any) -> tuple[Source, ...]:
-        try:
-            if not spec.many:
-                return (self.value(value, indices=spec.indices),)
-            if not isinstance(value, list) or not value:
-                raise ServiceError("invalid_tensor", "must be a list of one tensor or more")
-            if len(value) > (most := self._settings.max_list_inputs):
-                raise ServiceError(
-                    "too_large", f"has {len(value)} entries; max_list_inputs is {most}"
-                )
-            return tuple(map(self.value, value))
-        except ServiceError as error:
-            raise error.within(spec.name) from None
-
-    def _dense(self, value: Any, indices: bool) -> int:
-        if isinstance(value, Ref):
-            return self._resident(value)
-        if isinstance(value, TensorSpec):
-            return self.add(value.dtype, value.shape, None)
-        tensor = value if isinstance(value, Tensor) else literals.read(value, indices=indices)
-        bare = isinstance(value, int | float) and tensor.dtype == "float32"
-        return self.add(BARE if bare else tensor.dtype, tensor.shape, tensor.data)
-
-    def _resident(self, ref: Ref) -> int:
+    def resident(self, ref: Ref) -> int:
         stored: Stored | None
         if ref.tensor is not None:
             stored = self._attached[ref.name] = self._store.constant_for(ref.tensor, ref.name)
@@ -167,20 +171,58 @@ class Binding:
             self._missing.append(ref.name)
             return self.add("float32", (), None)
         feed = self.add(stored.dtype, stored.shape, stored.resident)
-        if isinstance(stored, Variable):
-            if ref.epoch not in (None, stored.epoch):
-                raise ServiceError(
-                    "epoch_mismatch",
-                    f"the variable {ref.name!r} is in epoch {stored.epoch}, not {ref.epoch}: it "
-                    f"was restored or made anew, and is at version {stored.version}",
-                    name=ref.name,
-                    **stored.stamp(),
-                )
+        if type(stored) is not Variable:
+            self.constants.append(feed)
+        elif ref.epoch in (None, stored.epoch):
             self.variables[feed] = stored
+        else:
+            raise ServiceError(
+                "epoch_mismatch",
+                f"the variable {ref.name!r} is in epoch {stored.epoch}, not {ref.epoch}: it "
+                f"was restored or made anew, and is at version {stored.version}",
+                name=ref.name,
+                **stored.stamp(),
+            )
         return feed
 
-    def _sparse(self, sparse: Sparse) -> SparseFeeds:
-        rows, values = self._dense(sparse.rows, True), self._dense(sparse.values, False)
+    def _input(
+        self, operator: Operator, spec: Input, value: Any, attrs: Mapping[str, Any]
+    ) -> tuple[Source, ...]:
+        try:
+            if not spec.many:
+                return (self._source(value, operator, spec, attrs),)
+            if not isinstance(value, list) or not value:
+                raise ServiceError("invalid_tensor", "must be a list of one tensor or more")
+            if len(value) > (most := self.settings.max_list_inputs):
+                raise ServiceError(
+                    "too_large", f"has {len(value)} entries; max_list_inputs is {most}"
+                )
+            return tuple([self._source(each, operator, spec, attrs) for each in value])
+        except ServiceError as error:
+            raise error.within(spec.name) from None
+
+    def _source(
+        self, value: Any, operator: Operator, spec: Input, attrs: Mapping[str, Any]
+    ) -> Source:
+        if type(value) is Tensor:
+            return self.add(value.dtype, value.shape, value.data)
+        if type(value) is Ref:
+            return self.resident(value)
+        if type(value) is str or type(value) is Unnamed:
+            return value
+        return self.value(value, literals.whole_dtype(operator, spec.name, attrs))
+
+    def _dense(self, value: Any, whole: str | None) -> int:
+        if isinstance(value, Ref):
+            return self.resident(value)
+        if isinstance(value, TensorSpec):
+            return self.add(value.dtype, value.shape, None)
+        tensor = value if isinstance(value, Tensor) else literals.read(value, whole)
+        bare = isinstance(value, int | float) and tensor.dtype == "float32"
+        return self.add(BARE if bare else tensor.dtype, tensor.shape, tensor.data)
+
+    def _sparse(self, sparse: Sparse, whole: str | None) -> SparseFeeds:
+        rows, values = self._dense(sparse.rows, "int64"), self._dense(sparse.values, whole)
         (row_dtype, row_shape), (_, shape) = self.feeds[rows], self.feeds[values]
         if self._missing:
             return SparseFeeds(rows, values, sparse.height)
@@ -195,7 +237,10 @@ class Binding:
         self._free_rows(values)
         return SparseFeeds(rows, values, sparse.height)
 
-    def _numbers(self, parsed: Any) -> int:
+    def _numbers(self, parsed: Any, whole: str | None) -> int:
+        if whole:
+            tensor = literals.read(parsed, whole)
+            return self.add(tensor.dtype, (), tensor.data)
         if isinstance(parsed, tuple):
             return self.add("float32", (len(parsed),), struct.pack(f"<{len(parsed)}f", *parsed))
         return self.add("float32", (), _float32(parsed))
@@ -205,28 +250,44 @@ class Binding:
         self.rows[feed] = shape[0]
         self.feeds[feed] = (dtype, (RAGGED, *shape[1:]))
 
-    def _free_packed_steps(self, step: KeyStep) -> None:
+    def _free_packed_steps(self, step: BoundStep) -> None:
         """Other lengths give a packed x another number of rows, which must not need a new plan."""
         match step.inputs:
             case (("x", (int(x),)), *_) if len(shape := self.shape(x)) == 2 and shape[1]:
                 self._free_rows(x)
 
 
-def is_slow_to_bind(request: Call | Run | ModelRun | ModelShapes) -> bool:
-    """Whether it has values that take time by their size: lists to convert, or tensors to hash."""
-    if isinstance(request, ModelShapes):
-        return False
-    steps = request.program.steps if isinstance(request, Run) else []
-    groups: list[Mapping[str, Any]] = [request.inputs, *(step.inputs for step in steps)]
-    return any(_is_slow(value) for group in groups for value in group.values())
+class Bound(NamedTuple):
+    """A request that is ready to look for its plan, or to build it."""
+
+    binding: Binding
+    key: PlanKey
+    dims: Mapping[str, int]
+    steps: int
+    prepare: Callable[[], Prepared]
 
 
-def _is_slow(value: Any) -> bool:
-    if type(value) is list:
-        return bool(value) and (type(value[0]) in (int, float, bool) or any(map(_is_slow, value)))
-    if type(value) is Sparse:
-        return _is_slow(value.rows) or _is_slow(value.values)
-    return type(value) is Ref and value.tensor is not None
+def _prepare(step: BoundStep, binding: Binding) -> Prepared:
+    """A lone call has nothing for a pass to do."""
+    graph = call_graph(step, binding.types())
+    return Prepared(graph, graph, {}, step.op)
+
+
+def _parse_attrs(
+    operator: Operator, attrs: Mapping[str, Any]
+) -> tuple[dict[str, Hashable], dict[str, Any]]:
+    """Those that shape the plan, bar defaults, and the run-time ones, which may be names."""
+    fixed, runtime = {}, {}
+    for name in sorted(attrs):
+        if (attr := operator.attr_named.get(name)) is None:
+            raise unknown_name("unknown_attribute", "attribute", name, operator.attr_named)
+        if (value := attrs[name]) is None:
+            continue
+        if attr.runtime:
+            runtime[name] = value if isinstance(value, str) else attributes.parse(attr, value)
+        elif (parsed := attributes.parse(attr, value)) != attr.default:
+            fixed[name] = parsed
+    return fixed, runtime
 
 
 def find_operator(name: str) -> Operator:

@@ -1,4 +1,4 @@
-"""The warm cache: plans by plan_key, bounded by entries and by bytes."""
+"""The warm cache: plans by their keys, bounded by entries and by bytes."""
 
 from __future__ import annotations
 
@@ -6,12 +6,12 @@ import threading
 from collections import OrderedDict
 
 from kernelserve import _native
-from kernelserve.lowering.builder import Limits
+from kernelserve.lowering.cost import Limits
+from kernelserve.lowering.plan import Plan
+from kernelserve.lowering.planner import build_plan
 
-from .binding import Binding
+from .binding import Bound
 from .key import PlanKey
-from .plan import Plan
-from .planner import build_plan
 
 # While shapes keep changing, evicted plans leave holes in the heap and the pool gathers blocks of
 # sizes that are no longer asked for. Giving both back takes about as long as building a few plans.
@@ -27,19 +27,20 @@ class PlanCache:
         self._bytes = self._hits = self._misses = self._evictions = 0
         self._lock = threading.Lock()
 
-    def find(self, plan_key: PlanKey) -> Plan | None:
+    def find(self, key: PlanKey) -> Plan | None:
         with self._lock:
-            if plan := self._plans.get(plan_key):
-                self._plans.move_to_end(plan.plan_key)
+            if plan := self._plans.get(key):
+                self._plans.move_to_end(key)
                 self._hits += 1
             return plan
 
-    def build(self, plan_key: PlanKey, binding: Binding, limits: Limits) -> Plan:
-        plan = build_plan(plan_key, binding, limits)
+    def build(self, bound: Bound, limits: Limits) -> Plan:
+        key = bound.key
+        plan = build_plan(bound.prepare(), bound.binding.for_planning(bound.dims), limits)
         with self._lock:
             self._misses += 1
-            if plan.held_bytes <= self._max_bytes and plan_key not in self._plans:
-                self._plans[plan_key] = plan
+            if plan.held_bytes <= self._max_bytes and key not in self._plans:
+                self._plans[key] = plan
                 self._bytes += plan.held_bytes
             while len(self._plans) > self._max_entries or self._bytes > self._max_bytes:
                 self._bytes -= self._plans.popitem(last=False)[1].held_bytes

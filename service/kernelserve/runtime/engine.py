@@ -5,37 +5,41 @@ from __future__ import annotations
 import asyncio
 import math
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from time import perf_counter
 from typing import Any
+from weakref import WeakValueDictionary
 
 from kernelserve import _native
-from kernelserve.errors import ServiceError, StartupError, unknown_name
-from kernelserve.formats.folder import load_models
-from kernelserve.lowering.builder import ELEMENT_WORK, Limits
-from kernelserve.messages import Call, Caller, Extent, ModelRun, ModelShapes, Result, Run
+from kernelserve.errors import ServiceError, StartupError
+from kernelserve.formats.program import Program, leaves
+from kernelserve.lowering.cost import ELEMENT_WORK, Limits
+from kernelserve.lowering.plan import Plan
+from kernelserve.messages import Call, Caller, Extent, ModelRun, ModelShapes, Result
 from kernelserve.settings import Settings
 from kernelserve.state.idempotency import AppliedWrites
 from kernelserve.state.store import Store, Variable, is_constant
-from kernelserve.wire import Tensor
+from kernelserve.wire import Ref, Tensor
 
-from .binding import Binding, is_slow_to_bind
+from .binding import Binding, Bound
 from .budget import Budget
 from .cache import PlanCache
-from .execution import Execution, Shared, read_variables
+from .execution import Build, Execution, Shared, Warming
 from .key import PlanKey
 from .machine import usable_cpus
-from .models import ServedModel
+from .models import Models
 from .persistence import Persistence, copy_of
-from .plan import Plan
 from .programs import BoundProgram
 from .scheduler import Scheduler, Task
 
-# Anything larger takes long enough to plan, or to hash, that the event loop should not do it.
+# Anything larger takes long enough to plan, to bind or to hash that the event loop should not.
+_FEW_STEPS = 16
 _MANY_STEPS = 256
 _MANY_BYTES = 1 << 20
 _LONG_BODY = 64 << 10
+
+Request = Call | Program | ModelRun | ModelShapes
 
 
 class Engine:
@@ -57,7 +61,8 @@ class Engine:
         )
         self._applied = AppliedWrites(budget.replay_bytes)
         self._scheduler = Scheduler(settings.max_queue, batching=settings.batching)
-        self._models = self._load_models()
+        self._models = Models(settings, self._store)
+        self._builds = WeakValueDictionary[PlanKey, Build]()
         self._timer: asyncio.Task[None] | None = None
         self._persistence = (
             Persistence(settings.data_dir, self._store, self._applied, self._scheduler)
@@ -65,20 +70,21 @@ class Engine:
             else None
         )
 
-        weights = sum(model.weight_bytes for model in self._models.values())
+        weights = self._models.weight_bytes
         self.settings = settings = budget.settle(weights, self._store.stats()["bytes"])
         self._store.max_bytes = settings.max_store_bytes
         _native.set_pack_limit(settings.pack_bytes)
         self._cache = PlanCache(settings.cache_entries, settings.cache_bytes, _limits(settings))
         self._shared = Shared(self._cache, self._store, self._applied)
 
-    async def start(self, plans: Iterable[Call | Run | ModelShapes]) -> None:
+    async def start(self, plans: Iterable[Call | Program | ModelShapes]) -> None:
         """Returns when the models' shapes and `plans` are warm."""
         if self._persistence and (seconds := self.settings.checkpoint_interval):
             self._timer = asyncio.create_task(self._persistence.save_every(seconds))
-        declared = [ModelShapes(m.name, dims) for m in self._models.values() for dims in m.warmup]
+        models = self._models.loaded.values()
+        declared = [ModelShapes(model.name, dims) for model in models for dims in model.warmup]
         for request in (*declared, *plans):
-            await self.warm(request, self._start_up_limits)
+            await self._warm(request, Caller(), self._start_up_limits)
 
     async def close(self) -> None:
         if self._timer:
@@ -87,41 +93,40 @@ class Engine:
         if self._persistence:
             await self._persistence.close()
 
-    async def execute(self, request: Call | Run | ModelRun, caller: Caller) -> Result:
+    async def execute(self, request: Call | Program | ModelRun, caller: Caller) -> Result:
         started = perf_counter()
+        # First, so that a retry is answered even if its model or its constants have since gone.
         if replayed := self._applied.replay(caller):
             if caller.admit_reply:
                 caller.admit_reply(replayed.extents())
             return replayed
-        if caller.body_bytes > _LONG_BODY and is_slow_to_bind(request):
-            binding, plan_key = await asyncio.to_thread(self._bind, request)
+        if caller.body_bytes > _LONG_BODY and _is_slow_to_bind(request):
+            bound = await asyncio.to_thread(self._bind, request)
         else:
-            binding, plan_key = self._bind(request)
-        plan, cache = self._cache.find(plan_key), "hit"
+            bound = self._bind(request)
+        plan, cache = self._cache.find(bound.key), "hit"
+        seconds = perf_counter() - started
         if plan is None:
-            plan, cache = await self._build(plan_key, binding, self._cache.limits), "miss"
-        execution = Execution(self._shared, plan, binding, cache, caller)
-        planned = perf_counter()
-
-        result = await self._scheduler.run(execution)
-        result.prepare_us += (planned - started) * 1e6
+            (plan, building), cache = await self._build(bound, caller, self._cache.limits), "miss"
+            seconds += building
+        result = await self._scheduler.run(Execution(self._shared, plan, bound, cache, caller))
+        result.prepare_us += seconds * 1e6
         return result
 
-    async def warm(self, request: Call | Run | ModelShapes, limits: Limits | None = None) -> bool:
-        """Builds a plan and packs its resident weights. Returns whether the plan is new."""
-        if is_slow_to_bind(request):
-            binding, plan_key = await asyncio.to_thread(self._bind, request)
-        else:
-            binding, plan_key = self._bind(request)
-        known = self._cache.find(plan_key)
-        plan = known or await self._build(plan_key, binding, limits or self._cache.limits)
+    async def warm(self, request: Call | Program | ModelShapes, caller: Caller) -> bool:
+        """Builds a plan, folds its constants and packs its weights. Says whether it is new."""
+        return await self._warm(request, caller, self._cache.limits)
 
-        def pack() -> None:
-            read_variables(binding)
-            plan.prepare(binding)
+    async def upload(self, program: Program, caller: Caller) -> dict[str, Any]:
+        """Stores a program as a model, and describes it."""
+        upload = partial(self._models.upload, program, caller.body_bytes)
+        return (await self._scheduler.run(Task(upload, caller, math.inf))).description
 
-        await self._scheduler.run(Task(pack, Caller(), math.inf), bounded=False)
-        return known is None
+    def model(self, name: str) -> dict[str, Any]:
+        return self._models.find(name).description
+
+    def delete_model(self, name: str) -> None:
+        self._models.delete(name)
 
     async def put(
         self, name: str | None, tensor: Tensor, caller: Caller, if_absent: bool = False
@@ -177,7 +182,7 @@ class Engine:
         return [stored.describe() for stored in self._store.listed(name)]
 
     def models(self) -> dict[str, dict[str, Any]]:
-        return {name: model.description for name, model in self._models.items()}
+        return {name: model.description for name, model in self._models.loaded.items()}
 
     def cache_stats(self) -> dict[str, int]:
         return self._cache.stats()
@@ -202,25 +207,35 @@ class Engine:
     def failed_merges(self) -> int:
         return self._scheduler.failed_merges
 
-    def _bind(self, request: Call | Run | ModelRun | ModelShapes) -> tuple[Binding, PlanKey]:
+    def _bind(self, request: Request) -> Bound:
         if isinstance(request, Call):
-            binding = Binding(self._store, self.settings)
-            return binding, binding.call(request)
-        if isinstance(request, Run):
-            binding = Binding(self._store, self.settings)
-            program = BoundProgram(request.program, binding, self.settings.max_steps)
-            return program.bind(request.inputs, request.program.outputs)
-        if request.name not in self._models:
-            raise unknown_name("model_not_found", "model", request.name, self._models)
+            return Binding(self._store, self.settings).call(request)
+        if isinstance(request, Program):
+            program = BoundProgram(request, Binding(self._store, self.settings))
+            return program.bind({}, request.outputs)
+        model = self._models.find(request.name)
         try:
-            return self._models[request.name].bind(request)
+            return model.bind(request)
         except ServiceError as error:
-            raise error.within(request.name) from None
+            raise (error if is_constant(model.name) else error.within(model.name)) from None
 
-    async def _build(self, plan_key: PlanKey, binding: Binding, limits: Limits) -> Plan:
-        if len(plan_key.steps) > _MANY_STEPS:
-            return await asyncio.to_thread(self._cache.build, plan_key, binding, limits)
-        return self._cache.build(plan_key, binding, limits)
+    async def _build(self, bound: Bound, caller: Caller, limits: Limits) -> tuple[Plan, float]:
+        """A long program's build takes a turn in the queue, and serves all who wait for it."""
+        build = Build(self._cache, bound, limits)
+        if bound.steps <= _FEW_STEPS:
+            return build.finish()
+        build = self._builds.setdefault(bound.key, build)
+        return await self._scheduler.run(Task(build.finish, caller, math.inf))
+
+    async def _warm(self, request: Request, caller: Caller, limits: Limits) -> bool:
+        if _is_slow_to_bind(request):
+            bound = await asyncio.to_thread(self._bind, request)
+        else:
+            bound = self._bind(request)
+        known = self._cache.find(bound.key)
+        plan = known or (await self._build(bound, caller, limits))[0]
+        await self._scheduler.run(Warming(plan, bound.binding, caller), bounded=False)
+        return known is None
 
     async def _write_once(
         self, write: Callable[[], dict[str, Any]], caller: Caller, work: int
@@ -232,18 +247,18 @@ class Engine:
 
         return await self._scheduler.run(Task(attempt, caller, work))
 
-    def _load_models(self) -> dict[str, ServedModel]:
-        settings, served = self.settings, {}
-        for model in load_models(settings.models) if settings.models else ():
-            binding = Binding(self._store, settings)
-            try:
-                served[model.name] = ServedModel(
-                    model, binding, settings.max_steps, self._start_up_limits
-                )
-            except ServiceError as error:
-                raise StartupError(f"model {model.name!r}: {error.message}") from None
-        return served
-
 
 def _limits(settings: Settings) -> Limits:
     return Limits(settings.max_request_bytes, settings.max_request_work, settings.max_rank)
+
+
+def _is_slow_to_bind(request: Request) -> bool:
+    """Whether it has many steps, lists to convert, or tensors to hash."""
+    if isinstance(request, ModelShapes):
+        return False
+    steps = request.steps if isinstance(request, Program) else []
+    groups: list[Mapping[str, Any]] = [request.inputs, *(step.inputs for step in steps)]
+    values = (leaf for group in groups for value in group.values() for leaf in leaves(value))
+    return len(steps) > _MANY_STEPS or any(
+        type(value) is list or (type(value) is Ref and value.tensor) for value in values
+    )

@@ -2,18 +2,32 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
 from kernelserve.errors import ServiceError
+from kernelserve.ir.schema import Schema
 from kernelserve.wire import Tensor, WireError, read_tensor
 
 
-def read(value: Any, *, indices: bool) -> Tensor:
-    """float32, or int64 where indices are expected and every number is whole."""
-    if indices:
+def whole_dtype(schema: Schema, role: str, attrs: Mapping[str, Any]) -> str | None:
+    """The integer dtype that an input's numbers should have if they are all whole, if any."""
+    if (spec := schema.input_named.get(role)) and spec.indices:
+        return "int64"
+    wanted: str = attrs.get("dtype") or attrs.get("out_dtype") or ""
+    if not schema.integers or "int" not in wanted:
+        return None
+    if not spec and schema.attr_named[role].kind != "number":  # a scale or a zero point
+        return None
+    return wanted if schema.integers == "moves" else "int64"
+
+
+def read(value: Any, whole: str | None) -> Tensor:
+    """As `whole` if every number fits that, and otherwise as float32."""
+    if whole:
         with suppress(ServiceError):
-            return read_as(value, "int64")
+            return read_as(value, whole)
     return read_as(value, "float32")
 
 

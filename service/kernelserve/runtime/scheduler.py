@@ -131,7 +131,7 @@ class Scheduler:
             self._watch_later()
             self._drop_unwanted()
             jobs, stop = self._running
-            if jobs and all(_is_gone(job.caller) for job in jobs):
+            if jobs and all(job.future.cancelled() or _is_gone(job.caller) for job in jobs):
                 stop.request()
 
     def _drop_unwanted(self) -> bool:

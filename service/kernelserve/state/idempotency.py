@@ -24,7 +24,7 @@ import msgspec
 import xxhash
 
 from kernelserve.errors import ServiceError
-from kernelserve.messages import Caller, Result, Stamp
+from kernelserve.messages import Caller, KernelReport, Result, Stamp
 from kernelserve.wire import Sparse, Tensor
 
 _MOST_KEYS = 65536  # about 18 MiB of records
@@ -97,7 +97,7 @@ class AppliedWrites:
         impl = "kernelserve:replay"
         return Result(
             outputs={},
-            kernels=[{"op": record.op, "impl": impl, "cache": "hit", "compute_us": 0.0}],
+            kernels=[KernelReport(record.op, impl, "hit", 0.0)],
             variables=variables,
             prepare_us=0.0,
             compute_us=0.0,
@@ -113,7 +113,7 @@ class AppliedWrites:
     def note_result(self, caller: Caller, result: Result) -> None:
         if not caller.idempotency_key:
             return
-        key, op = _digest(caller.idempotency_key), result.kernels[-1]["op"]
+        key, op = _digest(caller.idempotency_key), result.kernels[-1].op
         with self._lock:
             self._add_step(key, caller.fingerprint, op, bool(result.outputs), result.variables)
             if (size := _size(result)) <= self._max_output_bytes:

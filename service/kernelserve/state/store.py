@@ -7,7 +7,7 @@ import threading
 import time
 from collections import OrderedDict
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 from kernelserve import _native
 from kernelserve.errors import ServiceError
@@ -51,6 +51,14 @@ class Variable(Stored):
         return Stored.describe(self) | {"kind": "variable", **self.stamp()}
 
 
+@dataclass(slots=True, eq=False)
+class _Upload:
+    """An uploaded model, which takes its turn to be evicted with the constants."""
+
+    model: Any
+    nbytes: int
+
+
 def is_constant(name: str) -> bool:
     return name.startswith(CONSTANT_PREFIX)
 
@@ -67,16 +75,17 @@ class Store:
         self.writes = 0  # to variables, so that a checkpoint can tell whether it is needed
         self.max_bytes = max_bytes
         self._holds_variables = holds_variables
-        self._constants: OrderedDict[str, Stored] = OrderedDict()  # least recently used first
+        # Least recently used first. An upload's key is its name in a tuple.
+        self._constants: OrderedDict[str | tuple[str], Any] = OrderedDict()
         self._variables: dict[str, Variable] = {}
         self._constant_bytes = self._variable_bytes = self._evictions = self._last_epoch = 0
         self._lock = threading.Lock()
 
     def find(self, name: str) -> Stored | None:
         with self._lock:
-            if name in self._constants:
+            if constant := self._constants.get(name):
                 self._constants.move_to_end(name)
-                return self._constants[name]
+                return cast(Stored, constant)
             variable = self._variables.get(name)
         if variable is None:
             self.check_name(name)
@@ -126,13 +135,21 @@ class Store:
 
     def keep(self, constant: Stored) -> bool:
         """Whether the constant is new."""
+        return self._keep(constant.name, constant)
+
+    def keep_upload(self, name: str, model: object, nbytes: int) -> None:
+        self._keep((name,), _Upload(model, nbytes))
+
+    def find_upload(self, name: str) -> Any:
         with self._lock:
-            if constant.name in self._constants:
-                return False
-            self._make_room(_cost(constant))
-            self._constants[constant.name] = constant
-            self._constant_bytes += _cost(constant)
-            return True
+            if upload := self._constants.get((name,)):
+                self._constants.move_to_end((name,))
+            return upload and upload.model
+
+    def delete_upload(self, name: str) -> None:
+        with self._lock:
+            if upload := self._constants.pop((name,), None):
+                self._constant_bytes -= _cost(upload)
 
     def assign(self, name: str, tensor: Tensor, *, if_absent: bool) -> tuple[Variable, bool]:
         """Creates or overwrites a variable. Returns it, and whether it is new."""
@@ -188,13 +205,15 @@ class Store:
         """Every tensor, or only the one with this name. It does not count as a use."""
         with self._lock:
             if name is None:
-                return [*self._variables.values(), *self._constants.values()]
+                return [*self._variables.values(), *self._tensor_constants()]
             stored = self._variables.get(name) or self._constants.get(name)
         return [stored] if stored else []
 
     def stats(self) -> dict[str, int]:
+        with self._lock:
+            constants = len(self._tensor_constants())
         return {
-            "constants": len(self._constants),
+            "constants": constants,
             "variables": len(self._variables),
             "bytes": self._constant_bytes + self._variable_bytes,
             "max_bytes": self.max_bytes,
@@ -202,12 +221,24 @@ class Store:
             "evictions": self._evictions,
         }
 
+    def _tensor_constants(self) -> list[Stored]:
+        return [each for each in self._constants.values() if type(each) is Stored]
+
+    def _keep(self, key: str | tuple[str], entry: Stored | _Upload) -> bool:
+        with self._lock:
+            if key in self._constants:
+                return False
+            self._make_room(_cost(entry))
+            self._constants[key] = entry
+            self._constant_bytes += _cost(entry)
+            return True
+
     def _make_room(self, needed: int) -> None:
         free = self.max_bytes - self._variable_bytes
         if needed > free:
             raise ServiceError(
                 "store_full",
-                f"the tensor needs {needed:,} bytes, but variables leave {free:,} of the store's "
+                f"this needs {needed:,} bytes, but variables leave {free:,} of the store's "
                 f"{self.max_bytes:,} (max_store_bytes). Delete some, or raise the limit.",
             )
         while self._constant_bytes > free - needed:
@@ -215,5 +246,5 @@ class Store:
             self._evictions += 1
 
 
-def _cost(stored: Stored) -> int:
-    return len(stored.data) + _ENTRY_BYTES
+def _cost(entry: Stored | _Upload) -> int:
+    return (len(entry.data) if isinstance(entry, Stored) else entry.nbytes) + _ENTRY_BYTES

@@ -1,4 +1,4 @@
-// Folds the rows of matrices into one row each. Part of loops.cpp.
+// Reduces the rows of matrices into one row each. Part of loops.cpp.
 #pragma once
 
 #include "loops/rows.h"
@@ -36,26 +36,26 @@ KERNELSERVE_INLINE void merge_rows(const T* x, Index rows, Index columns, T* out
 }
 
 template <class T, T (*kMerge)(T, T)>
-[[gnu::flatten]] void fold_with(const T* x, Index matrices, Index rows, Index columns, T* out) {
+[[gnu::flatten]] void reduce_with(const T* x, Index matrices, Index rows, Index columns, T* out) {
   for (Index matrix = 0; matrix < matrices; ++matrix) {
     merge_rows(x + matrix * rows * columns, rows, columns, out + matrix * columns,
                [](T a, T b) { return kMerge(a, b); });
   }
 }
 
-void fold_sums(const float* x, Index matrices, Index rows, Index columns, float* out) {
+void reduce_sums(const float* x, Index matrices, Index rows, Index columns, float* out) {
   for (Index matrix = 0; matrix < matrices; ++matrix) {
     sum_rows(x + matrix * rows * columns, rows, columns, out + matrix * columns);
   }
 }
 
-Fold<float> real_fold(Function function) {
-  if (function == Function::add) return fold_sums;
+Reducer<float> real_reduction(Function function) {
+  if (function == Function::add) return reduce_sums;
   return nullptr;
 }
 
-Fold<Int64> integer_fold(Function function) {
-  if (function == Function::wrapping_add) return fold_with<Int64, integer::wrapping_add>;
+Reducer<Int64> integer_reduction(Function function) {
+  if (function == Function::wrapping_add) return reduce_with<Int64, integer::wrapping_add>;
   return nullptr;
 }
 

@@ -1,0 +1,121 @@
+"""Steps with their data taken out, and the graph that they make."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Hashable, Mapping, Sequence
+from typing import NamedTuple, TypeAlias
+
+from kernelserve.errors import ServiceError, unknown_name
+from kernelserve.ir import sizes
+from kernelserve.ir.graph import Graph, Value
+from kernelserve.ir.operator import Operator
+from kernelserve.ir.types import SparseType, TensorType
+from kernelserve.ops import OPERATORS
+from kernelserve.wire import brief
+
+
+class SparseFeeds(NamedTuple):
+    rows: int
+    values: int
+    height: int
+
+
+class Unnamed(NamedTuple):
+    """Stands for a value that is written in a step, but looked up by each call: a ref, say."""
+
+    place: str
+
+
+Fed: TypeAlias = int | SparseFeeds  # the buffers that hold an input, by their numbers
+Name: TypeAlias = str | Unnamed  # of a program's input, or of an earlier result
+Source: TypeAlias = Fed | Name
+
+
+class BoundStep(NamedTuple):
+    op: str
+    inputs: tuple[tuple[str, tuple[Source, ...]], ...]  # and the run-time attributes
+    attrs: tuple[tuple[str, Hashable], ...]  # the others, bar defaults
+    # Each output and the name that it gets. None keeps the usual ones under their own names.
+    outputs: tuple[tuple[str, str], ...] | None
+
+
+def call_graph(step: BoundStep, feeds: Sequence[TensorType]) -> Graph:
+    """A lone call, which returns all that its step gives."""
+    reader = _Reader(feeds, {}, ())
+    reader.add(step, step.op)
+    reader.graph.outputs = dict(reader.graph.nodes[0].outputs)
+    return reader.graph
+
+
+def program_graph(
+    steps: Sequence[BoundStep],
+    feeds: Sequence[TensorType],
+    inputs: Mapping[Name, Fed],
+    outputs: Sequence[str],
+    dims: Mapping[str, sizes.Size],
+) -> Graph:
+    reader = _Reader(feeds, dims, inputs.items())
+    for index, step in enumerate(steps):
+        reader.add(step, step_name(index, step.op))
+    try:
+        reader.graph.outputs = {name: reader.value(name) for name in outputs}
+    except ServiceError as error:
+        raise error.within("outputs") from None
+    return reader.graph
+
+
+def step_name(index: int, op: str) -> str:
+    return f"step {index} ({op[:40]})"
+
+
+class _Reader:
+    def __init__(
+        self,
+        feeds: Sequence[TensorType],
+        dims: Mapping[str, sizes.Size],
+        inputs: Collection[tuple[Name, Fed]],
+    ) -> None:
+        self.graph = Graph()
+        self._feeds = feeds
+        self._dims = dims
+        self._named = {name: self._input(fed, name) for name, fed in inputs}
+
+    def add(self, step: BoundStep, name: str) -> None:
+        operator = OPERATORS[step.op]
+        try:
+            inputs = {role: tuple(map(self.value, sources)) for role, sources in step.inputs}
+            attrs = {key: self._attr(operator, key, value) for key, value in step.attrs}
+        except ServiceError as error:
+            raise error.within(name) from None
+        names = None if step.outputs is None else dict(step.outputs)
+        for value in self.graph.add(operator, inputs, attrs, names, name).outputs.values():
+            if self._named.setdefault(value.name, value) is not value:
+                message = f"the name {brief(value.name)} is already taken; each is assigned once"
+                raise ServiceError("invalid_program", message).within(name)
+
+    def value(self, source: Source) -> Value:
+        if isinstance(source, int | SparseFeeds):
+            return self._input(source, None)
+        if source not in self._named:
+            known = (name for name in self._named if isinstance(name, str))
+            raise unknown_name("invalid_program", "input or earlier result", str(source), known)
+        return self._named[source]
+
+    def _input(self, fed: Fed, name: Name | None) -> Value:
+        held = (fed,) if isinstance(fed, int) else (fed.rows, fed.values)
+        first, *others = (self._feeds[feed] for feed in held)
+        value = Value(
+            name if isinstance(name, str) else f"%{held[0]}",
+            first if isinstance(fed, int) else SparseType(first, others[0], fed.height),
+        )
+        self.graph.inputs[value] = held
+        return value
+
+    def _attr(self, operator: Operator, name: str, value: Hashable) -> Hashable:
+        """With the names of dimensions looked up."""
+        if operator.attr_named[name].kind != "dims" or not isinstance(value, tuple):
+            return value
+        for entry in value:
+            if isinstance(entry, str) and entry not in self._dims:
+                raise unknown_name("invalid_attribute", "dimension", entry, self._dims).within(name)
+        return tuple(self._dims[entry] if isinstance(entry, str) else entry for entry in value)

@@ -1,0 +1,109 @@
+"""The typed graph that calls, programs and models all become.
+
+Values and nodes never change, so a pass makes a new graph that shares most of them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from kernelserve.errors import ServiceError
+
+from .operator import Operator, Types
+from .schema import Write
+from .types import SparseType, Type
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Value:
+    name: str
+    type: Type
+
+    def __str__(self) -> str:
+        kind = "sparse " * isinstance(self.type, SparseType)
+        return f"{self.name}: {kind}{self.type.dtype}{list(self.type.shape)}"
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Node:
+    operator: Operator
+    inputs: Mapping[str, tuple[Value, ...]]  # and the run-time attributes
+    attrs: Mapping[str, Hashable]  # the others, bar defaults. A list of sizes may be symbolic.
+    outputs: Mapping[str, Value]
+    name: str  # for errors
+    step: int  # its place among the reports of a run
+
+    @property
+    def write(self) -> Write | None:
+        return self.operator.written(self.attrs)
+
+    def reads(self) -> Iterator[Value]:
+        return (value for values in self.inputs.values() for value in values)
+
+    def __str__(self) -> str:
+        arguments = []
+        for role, values in self.inputs.items():
+            names = ", ".join(value.name for value in values)
+            is_list = role in self.operator.input_named and self.operator.input_named[role].many
+            arguments.append(f"{role}=[{names}]" if is_list else f"{role}={names}")
+        for name, value in self.attrs.items():
+            arguments.append(f"{name}={list(value) if isinstance(value, tuple) else value!r}")
+        call = f"{self.operator.name}({', '.join(arguments)})"
+        return f"{', '.join(map(str, self.outputs.values()))} = {call}" if self.outputs else call
+
+
+@dataclass(slots=True, eq=False)
+class Graph:
+    """Each node comes after those whose values it reads."""
+
+    # With each input, the feeds that hold it: one buffer, or the two of sparse rows.
+    inputs: dict[Value, tuple[int, ...]] = field(default_factory=dict)
+    nodes: list[Node] = field(default_factory=list)
+    outputs: dict[str, Value] = field(default_factory=dict)
+    _inferred: dict[Hashable, Types] = field(default_factory=dict)  # a model repeats its layers
+
+    def add(
+        self,
+        operator: Operator,
+        inputs: Mapping[str, tuple[Value, ...]],
+        attrs: Mapping[str, Hashable],
+        names: Mapping[str, str] | None,
+        name: str,
+    ) -> Node:
+        """Checks and appends a node. `names` names its outputs; None gives the usual ones."""
+        types = {role: tuple([value.type for value in values]) for role, values in inputs.items()}
+        wanted = None if names is None else tuple(names)
+        key = (operator, *types.items(), *attrs.items(), wanted)
+        if key not in self._inferred:
+            try:
+                self._inferred[key] = operator.output_types(types, attrs, wanted)
+            except ServiceError as error:
+                raise error.within(name) from None
+        outputs = {
+            role: Value(names[role] if names else role, each)
+            for role, each in self._inferred[key].items()
+        }
+        self.nodes.append(Node(operator, inputs, attrs, outputs, name, len(self.nodes)))
+        return self.nodes[-1]
+
+    def with_nodes(self, nodes: Sequence[Node]) -> Graph:
+        return Graph(self.inputs, list(nodes), self.outputs)
+
+    def producers(self) -> dict[Value, Node]:
+        return {value: node for node in self.nodes for value in node.outputs.values()}
+
+    def users(self) -> dict[Value, list[Node]]:
+        users: dict[Value, list[Node]] = {}
+        for node in self.nodes:
+            for value in node.reads():
+                users.setdefault(value, []).append(node)
+        return users
+
+    def __str__(self) -> str:
+        returned = (
+            name if name == value.name else f"{name}={value.name}"
+            for name, value in self.outputs.items()
+        )
+        lines = [*(f"input {value}" for value in self.inputs), *map(str, self.nodes)]
+        return "\n".join([*lines, f"return {', '.join(returned)}".rstrip()])

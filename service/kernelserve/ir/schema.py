@@ -1,0 +1,85 @@
+"""An operator's inputs, attributes and outputs. The checks of names, /v1/ops, OpenAPI, the SDK's
+methods and the reference all come from here."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+# "scale" is one number or a list of them. "dims" is a list of integers and dimension names.
+AttrKind = Literal["flag", "int", "number", "scale", "choice", "dtype", "axes", "dims"]
+
+
+@dataclass(frozen=True, slots=True)
+class Input:
+    name: str
+    doc: str
+    optional: bool = False
+    indices: bool = False  # a bare list is read as int64
+    data: bool = True  # takes part in deciding the result's dtype
+    sparse: bool = False  # may be sparse rows
+    many: bool = False  # a list of values
+    weight: bool = False  # worth keeping resident; calls that share it can be merged
+    differentiable: bool = True
+
+
+@dataclass(frozen=True, slots=True)
+class Attr:
+    name: str
+    kind: AttrKind
+    default: Any
+    doc: str
+    required: bool = False
+    choices: tuple[str, ...] = ()
+    expected: str = ""  # describes the choices where suggesting the nearest one would mislead
+    runtime: bool = False  # read on every call, so that a new value needs no new plan
+    differentiable: bool = True  # the gradient operator takes it too
+
+
+@dataclass(frozen=True, slots=True)
+class Output:
+    name: str
+    doc: str
+    optional: bool = False  # returned only when asked for
+    needs: str | None = None  # exists only if this input is given and is a float tensor
+    many: bool = False  # one for each entry of a list input: name_0, name_1, ...
+
+
+@dataclass(frozen=True, slots=True)
+class Write:
+    """With the attribute `flag` set, the operator updates `input`, and has no outputs."""
+
+    input: str
+    flag: str
+
+
+OUT_DTYPE = Attr("out_dtype", "dtype", None, "Overrides the dtype of the results")
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Schema:
+    name: str
+    doc: str
+    inputs: tuple[Input, ...]
+    attrs: tuple[Attr, ...] = ()
+    outputs: tuple[Output, ...]
+    example: Mapping[str, Any]  # a request body that runs
+    writes: Write | None = None
+    # What it does with integers that are asked for as integers, if it keeps them exact.
+    integers: Literal["computes", "moves"] | None = None
+    input_named: Mapping[str, Input] = field(init=False)
+    attr_named: Mapping[str, Attr] = field(init=False)
+    usual_outputs: frozenset[str] | None = field(init=False)  # None if they depend on the inputs
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "attrs", (*self.attrs, OUT_DTYPE))
+        object.__setattr__(self, "input_named", {each.name: each for each in self.inputs})
+        object.__setattr__(self, "attr_named", {each.name: each for each in self.attrs})
+        usual = frozenset(each.name for each in self.outputs if not each.optional)
+        depends = self.writes or any(each.needs for each in self.outputs)
+        object.__setattr__(self, "usual_outputs", None if depends else usual)
+
+    def written(self, attrs: Mapping[str, Any]) -> Write | None:
+        """What a use with these attributes writes."""
+        return self.writes if self.writes and attrs.get(self.writes.flag) else None

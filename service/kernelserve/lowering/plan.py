@@ -1,0 +1,34 @@
+"""A graph's kernels for one set of sizes, and what it takes to check and read a call."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from kernelserve import _native
+from kernelserve.ir.graph import Value
+from kernelserve.ir.schema import Write
+
+from .cost import Cost
+from .slots import Slot, Slots
+
+
+class Fold(NamedTuple):
+    """How a value comes from constants. A plan keeps only this, and never the value."""
+
+    sources: tuple[Value, ...]  # inputs of the graph
+    steps: bytes  # a digest of their types, and of all that is done to them
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    executable: _native.Executable
+    numbers: list[bytes]  # its inputs after the feeds
+    outputs: dict[str, Slots]
+    # For each step that is reported, its operator and how an error names it.
+    ops: tuple[str, ...]
+    names: tuple[str, ...]
+    writes: dict[int, tuple[int, Write]]  # for each feed that is updated, the step that does it
+    copied: list[Slot]  # feeds that an update reads, and so copies if they are variables
+    cost: Cost
+    held_bytes: int

@@ -1,0 +1,1 @@
+"""What is done to a graph once, whatever its sizes."""

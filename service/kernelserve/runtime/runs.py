@@ -1,0 +1,92 @@
+"""A plan and one call's binding: checking the call, running it, and reading its results."""
+
+from __future__ import annotations
+
+import math
+from itertools import repeat
+
+from kernelserve import _native
+from kernelserve.errors import ServiceError
+from kernelserve.ir import sizes
+from kernelserve.ir.operator import not_a_variable
+from kernelserve.lowering.cost import Limits
+from kernelserve.lowering.plan import Plan
+from kernelserve.lowering.slots import Slot, SparseSlots
+from kernelserve.messages import Extent, KernelReport, Result
+from kernelserve.wire import ITEM_SIZES, Sparse, Tensor
+
+from .binding import Binding
+
+
+def admit(plan: Plan, binding: Binding, limits: Limits) -> int:
+    """Checks what the key does not prove, and returns this call's work."""
+    for feed, (step, write) in plan.writes.items():
+        if feed not in binding.variables:
+            raise not_a_variable(write).within(plan.names[step])
+    rows = binding.row_sizes() if binding.rows else {}
+    memory, work = sizes.evaluate(plan.cost.memory, rows), sizes.evaluate(plan.cost.work, rows)
+    for slot in plan.copied:
+        if slot.index in binding.variables:
+            memory += sizes.evaluate(slot.elements, rows) * ITEM_SIZES[slot.dtype]
+    limits.check(memory, work)
+    return work
+
+
+def extents(plan: Plan, binding: Binding) -> list[Extent]:
+    """The most that this call returns."""
+    rows = binding.row_sizes() if binding.rows else {}
+    return [
+        Extent(name, slot.dtype, sizes.evaluate(slot.elements, rows))
+        for name, output in plan.outputs.items()
+        for slot in output.parts
+    ]
+
+
+def prepare(plan: Plan, binding: Binding, stop: _native.Cancellation | None) -> None:
+    """Folds constants and packs weights."""
+    try:
+        plan.executable.prepare([*binding.buffers, *plan.numbers], stop)
+    except (_native.StepFailed, MemoryError) as failure:
+        raise _refusal(plan, failure) from None
+
+
+def run(plan: Plan, binding: Binding, cache: str, stop: _native.Cancellation | None) -> Result:
+    try:
+        buffers, impls, times, packing_us = plan.executable.run(
+            [*binding.buffers, *plan.numbers], stop
+        )
+    except (_native.StepFailed, MemoryError) as failure:
+        raise _refusal(plan, failure) from None
+    kernels = list(map(KernelReport, plan.ops, impls.split("\n"), repeat(cache), times))
+    return Result(outputs(plan, buffers, binding), kernels, {}, packing_us, sum(times))
+
+
+def outputs(plan: Plan, buffers: list[memoryview], binding: Binding) -> dict[str, Tensor | Sparse]:
+    results: dict[str, Tensor | Sparse] = {}
+    remaining = iter(buffers)
+    for name, output in plan.outputs.items():
+        if isinstance(output, SparseSlots):
+            rows = next(remaining)
+            count = len(rows) // ITEM_SIZES[output.rows.dtype]
+            values = Tensor(output.dtype, (count, *output.shape[1:]), next(remaining))
+            results[name] = Sparse(Tensor(output.rows.dtype, (count,), rows), values, output.height)
+        else:
+            results[name] = Tensor(output.dtype, _shape_in(binding, output), next(remaining))
+    return results
+
+
+def bytes_in(binding: Binding, output: Slot) -> int:
+    return math.prod(_shape_in(binding, output)) * ITEM_SIZES[output.dtype]
+
+
+def _shape_in(binding: Binding, output: Slot) -> tuple[int, ...]:
+    if output.rows is None:
+        return output.shape
+    return (sizes.evaluate(output.rows, binding.row_sizes()), *output.shape[1:])
+
+
+def _refusal(plan: Plan, failure: Exception) -> ServiceError:
+    if isinstance(failure, MemoryError):
+        return ServiceError("too_large", "the server has too little memory for this")
+    step, message = failure.args
+    return ServiceError("invalid_value", message).within(plan.names[step])
