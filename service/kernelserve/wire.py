@@ -22,6 +22,7 @@ from kernelserve_client._wire import (
     brief,
     constant_name,
     dump_json,
+    from_array,
     json_pieces,
     load_json,
     outline,
@@ -29,6 +30,7 @@ from kernelserve_client._wire import (
     parse_dtype,
     read_tensor,
     read_value,
+    to_array,
     unpack,
 )
 
@@ -52,6 +54,7 @@ __all__ = [
     "brief",
     "constant_name",
     "dump_json",
+    "from_array",
     "json_pieces",
     "load_json",
     "outline",
@@ -59,5 +62,6 @@ __all__ = [
     "parse_dtype",
     "read_tensor",
     "read_value",
+    "to_array",
     "unpack",
 ]

@@ -9,6 +9,7 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from kernelserve.errors import ServiceError
+from kernelserve.wire import Tensor
 
 from .operator import Operator, Types
 from .schema import Write
@@ -19,6 +20,7 @@ from .types import SparseType, Type
 class Value:
     name: str
     type: Type
+    constant: Tensor | None = None  # if the graph itself holds it. Then it is not among the inputs.
 
     def __str__(self) -> str:
         kind = "sparse " * isinstance(self.type, SparseType)

@@ -65,6 +65,7 @@ class Schema:
     attrs: tuple[Attr, ...] = ()
     outputs: tuple[Output, ...]
     example: Mapping[str, Any]  # a request body that runs
+    private: bool = False  # only models' graphs use it, and no request can
     writes: Write | None = None
     # What it does with integers that are asked for as integers, if it keeps them exact.
     integers: Literal["computes", "moves"] | None = None

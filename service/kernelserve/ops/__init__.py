@@ -2,38 +2,19 @@
 
 from __future__ import annotations
 
+import importlib
+import pkgutil
 from typing import Any
 
 from kernelserve.ir.operator import Operator
 
-from . import (
-    elementwise,
-    embedding,
-    layer_norm,
-    lstm,
-    movement,
-    products,
-    quantization,
-    reductions,
-    softmax,
-    unary,
-    updates,
-)
-
-_FAMILIES = (
-    lstm,
-    products,
-    elementwise,
-    layer_norm,
-    updates,
-    embedding,
-    unary,
-    softmax,
-    reductions,
-    movement,
-    quantization,
-)
-OPERATORS: dict[str, Operator] = {op.name: op for family in _FAMILIES for op in family.OPERATORS}
+_FAMILIES = [
+    importlib.import_module(f".{m.name}", __name__) for m in pkgutil.iter_modules(__path__)
+]
+ALL_OPERATORS: dict[str, Operator] = {
+    op.name: op for family in _FAMILIES for op in getattr(family, "OPERATORS", ())
+}
+OPERATORS = {name: op for name, op in ALL_OPERATORS.items() if not op.private}
 
 
 def describe(operator: Operator) -> dict[str, Any]:
