@@ -1,0 +1,41 @@
+"""The order of the passes over a model's graph, and its way from there to the planner."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import NamedTuple
+
+from kernelserve import _native
+from kernelserve.ir.graph import Graph
+from kernelserve.lowering.planner import Prepared
+from kernelserve.lowering.slots import Slot
+
+from .constants import Evaluator, resident_of
+from .prune import prune
+
+
+def optimize(graph: Graph, evaluator: Evaluator) -> Graph:
+    """A faster graph with the same inputs and outputs."""
+    graph = prune(graph)
+    return graph.with_nodes([replace(node, step=step) for step, node in enumerate(graph.nodes)])
+
+
+class Runnable(NamedTuple):
+    prepared: Prepared
+    # The graph's constants, which are fed after its inputs: to the planner, and to each run.
+    slots: list[Slot]
+    residents: list[_native.Resident]
+
+
+def prepared(graph: Graph, name: str = "outputs") -> Runnable:
+    """An optimized graph as the planner takes it."""
+    read = (*(value for node in graph.nodes for value in node.reads()), *graph.outputs.values())
+    held = {value: value.constant for value in read if value.constant}
+    first = 1 + max((feed for feeds in graph.inputs.values() for feed in feeds), default=-1)
+    feeds = {value: (feed,) for feed, value in enumerate(held, first)}
+    fed = Graph(graph.inputs | feeds, graph.nodes, graph.outputs)
+    slots = [
+        Slot(tensor.dtype, tensor.shape, feed, may_be_resident=True)
+        for feed, tensor in enumerate(held.values(), first)
+    ]
+    return Runnable(Prepared(fed, fed, {}, name), slots, list(map(resident_of, held)))
