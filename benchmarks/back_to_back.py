@@ -13,7 +13,7 @@ from benchmarks.cases import Case
 from benchmarks.server import Server
 from benchmarks.timing import WARM_UP_SHARE
 
-FEWEST_STEPS, MOST_STEPS = 4, 2000
+FEWEST_STEPS, MOST_STEPS = 4, 1500
 
 
 def back_to_back(
@@ -32,11 +32,21 @@ def back_to_back(
             }
             for n in range(count)
         ]
+        # An element of each result is returned, or the server would drop the step as dead.
+        corner = {"starts": [0] * wanted.ndim, "ends": [1] * wanted.ndim}
+        uses = [
+            {"op": "slice", "inputs": {"x": f"r{n}"}, "attrs": corner, "outputs": {"out": f"e{n}"}}
+            for n in range(count)
+        ]
         last = f"r{count - 1}"
-        reply = _post(server, {"inputs": {}, "steps": steps, "outputs": [last]})
+        program = {
+            "steps": [step for pair in zip(steps, uses, strict=True) for step in pair],
+            "outputs": [last, *(f"e{n}" for n in range(count))],
+        }
+        reply = _post(server, program)
         found = np.frombuffer(reply["outputs"][last]["data"], np.float32).reshape(wanted.shape)
         reference.check(case.name, found, wanted, "float32")
-        return [kernel["compute_us"] for kernel in reply["kernels"]]
+        return [kernel["compute_us"] for kernel in reply["kernels"][::2]]
 
     fastest = min(run(2 * FEWEST_STEPS))
 

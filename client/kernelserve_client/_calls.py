@@ -6,7 +6,7 @@ import functools
 import os
 import time
 from collections.abc import Callable, Container, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 from urllib.parse import quote
 
@@ -40,6 +40,11 @@ class Call:
     list_input: str | None = None
     packed_fields: bytes = b""  # a msgpack map of further fields
     shapes_only: bool = False
+    # The constants that a stored program names itself. They travel only if the server lacks them.
+    held: Mapping[str, Constant] = field(default_factory=dict)
+    # Given if this is one of several ways to make the same call.
+    headers: str | None = None
+    deadline: float | None = None
 
     @staticmethod
     def of_operator(
@@ -78,11 +83,10 @@ class Call:
         return read(unpack, body)
 
     def _send(self, transport: Transport) -> Waiting[tuple[memoryview, Inputs]]:
-        started, deadline = time.monotonic(), transport.deadline()
-        inputs = self._inputs(())
-        headers = ""
-        if inputs.variables:
-            headers = write_headers() if self.writes else STATE
+        started, deadline = time.monotonic(), self.deadline or transport.deadline()
+        inputs, headers = self._inputs(()), self.headers
+        if headers is None:
+            headers = call_headers(bool(inputs.variables), self.writes)
         unasked = {name for name, each in inputs.constants.items() if each._misses.owed > 0}
         missing = unasked
         if not unasked:
@@ -152,16 +156,24 @@ class Call:
         return refusal(507, {"code": "store_full", "message": message})
 
     def _inputs(self, attach: Container[str]) -> Inputs:
-        return Inputs(self.place, self.operands, attach, self.list_input, self.shapes_only)
+        if not self.held:
+            return Inputs(self.place, self.operands, attach, self.list_input, self.shapes_only)
+        attached = {name: each for name, each in self.held.items() if each.name in attach}
+        inputs = Inputs(self.place, {**self.operands, **attached}, attach, None, self.shapes_only)
+        inputs.constants |= {each.name: each for each in self.held.values()}
+        return inputs
 
     def _request(self, inputs: Inputs, headers: str) -> Request:
-        body = pack({"inputs": inputs.values, **self.fields})
-        if self.packed_fields:
-            # Both are small maps, whose first byte holds their count. Joining them adds the counts.
-            count = bytes([body[0][0] + (self.packed_fields[0] & 0x0F)])
-            body[0] = count + body[0][1:]
-            body.append(memoryview(self.packed_fields)[1:])
+        body = joined(pack({"inputs": inputs.values, **self.fields}), self.packed_fields)
         return Request("POST", self.path, body, headers)
+
+
+def joined(body: list[bytes | memoryview], packed_fields: bytes) -> list[bytes | memoryview]:
+    """Both are small maps, whose first byte holds their count. Joining them adds the counts."""
+    if not packed_fields:
+        return body
+    count = bytes([body[0][0] + (packed_fields[0] & 0x0F)])
+    return [count + body[0][1:], *body[1:], memoryview(packed_fields)[1:]]
 
 
 def upload(
@@ -177,6 +189,10 @@ def read(decode: Callable[[memoryview], T], body: memoryview) -> T:
     except (msgspec.DecodeError, ValueError, LookupError, TypeError) as error:
         start = bytes(body[:60])
         raise ServerError(f"the reply is not kernelserve's ({error}): {start!r}") from None
+
+
+def call_headers(has_variables: bool, writes: bool) -> str:
+    return "" if not has_variables else write_headers() if writes else STATE
 
 
 def write_headers(*, state: bool = True) -> str:

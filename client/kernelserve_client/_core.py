@@ -22,6 +22,7 @@ from ._operands import Operand
 from ._program import Program
 from ._residents import Constant, Variable
 from ._results import Result, read_resident
+from ._stored import run_program
 from ._transport import Request, Transport
 from ._values import CONSTANT_PREFIX
 from ._waits import Waiting
@@ -101,7 +102,7 @@ class Core(OperatorsWithGradients[R]):
     @_operation
     def run(self, program: Program, inputs: Mapping[str, Operand] | None = None) -> Waiting[Result]:
         """Runs a program in one round trip."""
-        return Call.of_program(program, inputs or {}).run(self._transport)
+        return run_program(self._transport, program, inputs or {})
 
     @_operation
     def run_model(

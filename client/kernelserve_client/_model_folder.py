@@ -29,13 +29,8 @@ def write_model(
     shapes = [declared["shape"] for declared in program["signature"].values()]
     dimensions = {size for shape in shapes for size in shape if isinstance(size, str)}
     sizes = [_sizes(entry, dimensions) for entry in warmup]
-    try:
-        model = {"format_version": FORMAT_VERSION, **program, "warmup": sizes}
-        text = json.dumps(model, indent=1, allow_nan=False)
-    except ValueError:
-        raise ValueError(
-            "a model's steps cannot hold a bare NaN or infinity; use an array of rank 0"
-        ) from None
+    # A string in a step is a name, so NaN and infinity go unquoted, as a request may have them.
+    text = json.dumps({"format_version": FORMAT_VERSION, **program, "warmup": sizes}, indent=1)
 
     folder.mkdir(parents=True, exist_ok=True)
     # Both files are whole before either replaces an earlier model's.

@@ -46,6 +46,7 @@ class Program(OperatorsWithGradients[Symbol]):
         self._used: dict[_Key, None] = {}
         self._outputs: dict[_Key, str] = {}
         self._packed: bytes | None = None
+        self._stored: tuple[bytes, str] | None = None  # a description, and its name on a server
         self._writes = False
 
     def input(

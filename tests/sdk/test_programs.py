@@ -90,6 +90,23 @@ def test_a_saved_program_is_served_as_a_model(connect, tmp_path, random):
         assert ks.warmup_model("encoder", {"batch": 2, "seq": 9})["built"] == 1
 
 
+def test_whatever_runs_is_saved_and_served_with_the_same_results(ks, tmp_path):
+    program = sdk.Program()
+    x = program.input("x", "fp16", ["n", 7])
+    program.output(
+        narrow=program.cast(x, dtype="bf16"),
+        masked=program.maximum(x, -np.inf),
+        poisoned=program.add(x, np.nan, out_dtype="torch.float32"),
+        only_for_some_sizes=program.reshape(x, shape=[-1, 91]),
+    )
+    program.save(tmp_path / "m")
+    inputs = {"x": np.ones((13, 7), np.float16)}
+    with serve("--models", tmp_path) as server:
+        served = sdk.Client(server.url).run_model("m", inputs)
+    for name, expected in ks.run(program, inputs).outputs.items():
+        assert_array_equal(served[name], expected, strict=True)
+
+
 def test_a_program_that_is_no_model_leaves_the_folder_alone(ks, name, tmp_path):
     def saving(other, shape=("n",), **options):
         program = sdk.Program()
@@ -100,7 +117,6 @@ def test_a_program_that_is_no_model_leaves_the_folder_alone(ks, name, tmp_path):
     for reason, save in {
         "need a dtype": saving(1, None),
         r"variable\.read": saving(ks.variable(name, [1.0])),
-        "infinity": saving(-np.inf),
         r"sizes for \['n'\]": saving(1, warmup=[{"m": 1}]),
     }.items():
         with pytest.raises(ValueError, match=reason):

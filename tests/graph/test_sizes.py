@@ -1,0 +1,51 @@
+import operator
+import random
+
+import pytest
+
+from kernelserve.ir import sizes
+
+A, B = sizes.named("a"), sizes.named("b")
+
+
+@pytest.mark.parametrize(
+    ("size", "text"),
+    [
+        (A * B * 12 // (4 * B), "3*a"),
+        (A + B - A, "b"),
+        ((A + 1) * (A - 1), "a*a - 1"),
+        (((A - 3) // 2 + 1 - 3) // 2 + 1, "((a - 7) // 4) + 1"),
+        (sizes.broadcast(A, 1), "a"),
+        (sizes.broadcast(A, 4), "4"),
+        (sizes.broadcast(sizes.minimum(512, A), A), "a"),
+        (sizes.broadcast(sizes.broadcast(B, A), A), "broadcast(a, b)"),
+    ],
+)
+def test_easy_sizes_are_worked_out(size, text):
+    assert str(size) == text
+
+
+def test_only_what_holds_for_every_value_is_claimed():
+    assert sizes.differ(A + 1, A) and sizes.differ(2, 3)
+    assert not sizes.differ(A, B) and not sizes.differ(2 * A, A) and not sizes.differ(A, 3)
+    assert sizes.broadcast(2, 3) is None and sizes.broadcast(A + 1, A) is not None
+
+
+def test_a_symbolic_size_evaluates_as_its_arithmetic_would():
+    rng = random.Random(0)
+    for _ in range(300):
+        values = {"a": rng.randrange(40), "b": rng.randrange(1, 40)}
+        pairs = [(A, values["a"]), (B, values["b"]), (2, 2), (3, 3), (-1, -1)]
+        for _ in range(4):
+            function = rng.choice([operator.add, operator.sub, operator.mul, operator.floordiv])
+            (x, x_value), (y, y_value) = rng.choices(pairs, k=2)
+            if y_value:
+                pairs.append((function(x, y), function(x_value, y_value)))
+        assert all(sizes.evaluate(size, values) == value for size, value in pairs)
+
+
+def test_a_size_that_keeps_growing_gets_a_fresh_name():
+    size = A
+    for _ in range(2000):
+        size = (size + B) * sizes.minimum(size, B)
+    assert len(str(size)) < 5000 and sizes.name_of(sizes.unknown()) is None
