@@ -17,6 +17,7 @@ from benchmarks.suites import SUITES
 from benchmarks.worker import Worker
 
 ROUNDS, QUICK_ROUNDS = 7, 3
+RELEASE = "b5f877c"
 README_CHART = ROOT / "docs" / "benchmark.png"
 
 
@@ -28,6 +29,11 @@ def parse_arguments() -> argparse.Namespace:
     add("--quick", action="store_true", help="fewer and shorter rounds")
     add("--rounds", type=int, help=f"{ROUNDS} by default, or {QUICK_ROUNDS} with --quick")
     add("--threads", type=int, help="for every contender; by default as many as the server picks")
+    add(
+        "--baseline",
+        default=RELEASE,
+        help=f"for regression: a git revision ({RELEASE}) or a Python",
+    )
     add("--out", type=Path, default=BUILD, help="the folder for report.md and benchmark.png")
     arguments = parser.parse_args()
     if unknown := set(arguments.suites) - set(SUITES):
@@ -69,6 +75,7 @@ def main() -> None:
         rounds=arguments.rounds or (QUICK_ROUNDS if arguments.quick else ROUNDS),
         quick=arguments.quick,
         rows=arguments.rows,
+        baseline=arguments.baseline,
     )
     versions = {"Python": platform.python_version(), "oneDNN": info["onednn"]}
     sections = run_suites(arguments.suites or list(SUITES), options, versions)

@@ -33,6 +33,7 @@ class Options:
     rounds: int
     quick: bool
     rows: re.Pattern[str]
+    baseline: str  # a git revision, or an interpreter that has kernelserve
 
 
 @dataclass

@@ -1,11 +1,14 @@
-"""A virtual environment for each peer, installed from PyPI when it is first needed."""
+"""A virtual environment for each peer and baseline, installed when it is first needed."""
 
+import os
 import subprocess
 import sys
+import tempfile
 import venv
+from collections.abc import Callable
 from pathlib import Path
 
-from benchmarks import BUILD
+from benchmarks import BUILD, ROOT
 
 ONNXRUNTIME = "onnxruntime==1.32.0"
 
@@ -23,15 +26,41 @@ REQUIREMENTS = {
 
 
 def python(name: str) -> Path:
+    """The interpreter of a peer's environment."""
+    return _environment(name, REQUIREMENTS[name], lambda pip: _run(*pip, *REQUIREMENTS[name]))
+
+
+def baseline(revision_or_python: str) -> Path:
+    """An interpreter with kernelserve as of a git revision. An interpreter stands for itself."""
+    if os.path.isfile(revision_or_python):
+        return Path(revision_or_python).absolute()  # resolving the link would leave its environment
+    asked = ["git", "rev-parse", "--verify", "--quiet", f"{revision_or_python}^{{commit}}"]
+    commit = subprocess.run(asked, cwd=ROOT, capture_output=True, text=True).stdout.strip()
+    if not commit:
+        sys.exit(f"{revision_or_python!r} is neither a git revision nor an interpreter.")
+
+    def install(pip: list[object]) -> None:
+        with tempfile.TemporaryDirectory() as source:
+            _run("git", "archive", "--output", f"{source}/files.tar", commit)
+            _run("tar", "--extract", "--file", f"{source}/files.tar", "--directory", source)
+            _run(*pip, source)
+
+    return _environment(f"kernelserve-{commit[:12]}", [commit], install)
+
+
+def _environment(name: str, contents: list[str], install: Callable[[list[object]], None]) -> Path:
     """The environment's interpreter. An unfinished or outdated environment is made again."""
     folder = BUILD / "environments" / name
     interpreter = folder / "bin" / "python"
     receipt = folder / "installed.txt"
-    wanted = "\n".join([sys.version, *REQUIREMENTS[name]])
+    wanted = "\n".join([sys.version, *contents])
     if not receipt.exists() or receipt.read_text() != wanted:
         print(f"Installing {name} into {folder}", file=sys.stderr)
         venv.create(folder, clear=True, symlinks=True)
-        pip = [sys.executable, "-m", "pip", "--python", interpreter, "install", "-qq"]
-        subprocess.run([*pip, *REQUIREMENTS[name]], check=True)
+        install([sys.executable, "-m", "pip", "--python", interpreter, "install", "-qq"])
         receipt.write_text(wanted)
     return interpreter
+
+
+def _run(*command: object) -> None:
+    subprocess.run([str(word) for word in command], cwd=ROOT, check=True)

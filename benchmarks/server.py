@@ -15,13 +15,17 @@ class Server(Process):
     """Ready on entry. `client` is an SDK client with default settings."""
 
     def __init__(
-        self, *flags: object, env: Mapping[str, str] | None = None, port: int | None = None
+        self,
+        *flags: object,
+        env: Mapping[str, str] | None = None,
+        port: int | None = None,
+        python: object = sys.executable,
     ) -> None:
         self.port = port or free_port()
         self.url = f"http://{LOOPBACK}:{self.port}"
         self.client = Client(self.url)
         address = "--host", LOOPBACK, "--port", self.port
-        super().__init__([sys.executable, "-m", "kernelserve", "serve", *address, *flags], env)
+        super().__init__([python, "-m", "kernelserve", "serve", *address, *flags], env)
 
     def __enter__(self) -> "Server":
         try:

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable, Mapping
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -22,10 +23,12 @@ TRIALS = 2  # of each variant, so that one burst of noise cannot cost a peer its
 
 
 class Worker(Process):
-    def __init__(self, environment: str, env: Mapping[str, str] | None = None) -> None:
+    def __init__(self, environment: str | Path, env: Mapping[str, str] | None = None) -> None:
+        """`environment` is the name of a peer's, or an interpreter."""
+        python = environments.python(environment) if isinstance(environment, str) else environment
         self._pipe, theirs = Pipe()
         with theirs:
-            command = [environments.python(environment), "-m", __name__, theirs.fileno()]
+            command = [python, "-m", __name__, theirs.fileno()]
             super().__init__(command, env, pass_fds=[theirs.fileno()])
 
     def call(self, function: str, *args: Any) -> Any:

@@ -13,12 +13,14 @@ from benchmarks.suites import (
     memory,
     minilm,
     ragged,
+    regression,
     roundtrip,
     sparse,
 )
 
 SUITES: dict[str, Callable[[Bench], Section | None]] = {
     "roundtrip": roundtrip.run,
+    "regression": regression.run,
     "kernels": kernels.run,
     "ragged": ragged.run,
     "minilm": minilm.run,
