@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,10 +13,6 @@ from ._arrays import as_tensor
 from ._results import Stamp
 from ._values import Tensor
 from ._wire import constant_name, to_array
-
-if TYPE_CHECKING:
-    from ._core import Core
-
 
 MISSES_COUNT_FOR = 60.0  # seconds
 MOST_SENT_UNASKED = 16
@@ -82,6 +78,15 @@ def _unpickle_constant(dtype: str, shape: tuple[int, ...], data: bytes) -> Const
     return Constant(to_array(Tensor(dtype, shape, memoryview(data))))
 
 
+class _Client(Protocol):
+    """What a variable needs of the client that it came from."""
+
+    def _read(self, variable: Variable) -> Any: ...
+    def _assign(self, variable: Variable, value: Any) -> Any: ...
+    def _reattach(self, variable: Variable) -> Any: ...
+    def delete(self, tensor: Variable) -> Any: ...
+
+
 class Variable:
     """A named, mutable tensor on the server, from `Client.variable`.
 
@@ -91,7 +96,7 @@ class Variable:
 
     __slots__ = ("_client", "dtype", "epoch", "name", "shape", "version")
 
-    def __init__(self, client: Core[Any], description: dict[str, Any]) -> None:
+    def __init__(self, client: _Client, description: dict[str, Any]) -> None:
         self._client = client
         self._attach(description)
 

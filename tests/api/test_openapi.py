@@ -6,8 +6,12 @@ import re
 import subprocess
 import sys
 
+import pytest
+from fastapi import APIRouter
+
 from api.support import JSON
-from kernelserve.api.routes import ROUTES
+from kernelserve.api.dispatch import Dispatcher
+from kernelserve.api.routes import router
 from kernelserve.ops import OPERATORS
 
 
@@ -15,7 +19,12 @@ def test_every_example_runs(small):
     paths = small.request("GET", "/openapi.json").body["paths"]
     for path, operations in paths.items():
         for method, operation in operations.items():
-            url = path.format(**{each["name"]: each["example"] for each in operation["parameters"]})
+            shown = {
+                each["name"]: example["value"]
+                for each in operation["parameters"]
+                for example in each["examples"].values()
+            }
+            url = path.format(**shown)
             body = b""
             if "requestBody" in operation:
                 body = json.dumps(
@@ -27,14 +36,26 @@ def test_every_example_runs(small):
 
 def test_every_route_is_described(small):
     paths = small.request("GET", "/openapi.json").body["paths"]
-    names = {"/v1/ops/{op}": OPERATORS, "/v1/models/{name}": ["double"]}
+    names = {("POST", "/v1/ops/{op}"): OPERATORS, ("POST", "/v1/models/{name}"): ["double"]}
     served = {
-        (re.sub(r"\{\w+\}", name, route) if name else route.replace(":path", ""), method.lower())
-        for route, methods in ROUTES.items()
-        for name in names.get(route, [None])
-        for method in methods
+        (re.sub(r"\{\w+\}", name, route.path) if name else route.path_format, method.lower())
+        for route in router.routes
+        for method in route.methods
+        for name in names.get((method, route.path), [None])
     }
     assert {(path, method) for path in paths for method in paths[path]} == served
+
+
+def test_a_parameter_that_would_never_be_filled_is_refused():
+    other = APIRouter()
+    other.get("/things/{name}")(lambda request, name, limit=10: None)
+    with pytest.raises(TypeError, match="just the request and the names in /things"):
+        Dispatcher(other, None)
+
+
+def test_the_page_is_only_read(server):
+    assert server.request("HEAD", "/docs").status == 200
+    assert server.request("POST", "/docs").headers["Allow"] == "GET, HEAD"
 
 
 def test_the_page_needs_no_other_server(server):

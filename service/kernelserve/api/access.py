@@ -49,7 +49,7 @@ class Access:
 
 def challenge(path: str) -> tuple[bytes, bytes]:
     """The header that a 401 carries."""
-    scheme = b"Basic" if _is_documentation(path) else b"Bearer"
+    scheme = b"Basic" if is_documentation(path) else b"Bearer"
     return b"www-authenticate", scheme + b' realm="kernelserve"'
 
 
@@ -67,7 +67,7 @@ def _offered_key(path: str, authorization: bytes) -> bytes:
     if scheme.lower() == b"bearer":
         return credentials.strip()
     # A browser cannot add a header to open the page, but it can ask for a password.
-    if scheme.lower() == b"basic" and _is_documentation(path):
+    if scheme.lower() == b"basic" and is_documentation(path):
         try:
             return base64.b64decode(credentials).partition(b":")[2]
         except ValueError:
@@ -75,7 +75,7 @@ def _offered_key(path: str, authorization: bytes) -> bytes:
     return b""
 
 
-def _is_documentation(path: str) -> bool:
+def is_documentation(path: str) -> bool:
     return path in ("/docs", "/openapi.json") or path.startswith("/docs/")
 
 

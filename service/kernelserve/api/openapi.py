@@ -1,77 +1,77 @@
-"""The OpenAPI document: a path for each operator and model, with an example that runs."""
+"""The OpenAPI document, from the routes. Each operator and model gets a path and an example."""
 
 from __future__ import annotations
 
 import math
 import re
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, Literal
 
-from kernelserve import __version__
+from fastapi import FastAPI
+from fastapi.openapi.utils import get_openapi
+
 from kernelserve.ops import OPERATORS
 
 from . import schemas
 from .access import HEALTH_PATHS
 from .schemas import STRING, Schema, named
 from .service import Service
-from .v2_models import VERSION
 
 _Json = dict[str, Any]
 
 _LONGEST_EXAMPLE = 4096  # elements
-_TENSOR = {"dtype": "float32", "shape": [2, 2], "data": [1, 2, 3, 4]}
-_SPEC = {"dtype": "float32", "shape": [8, 64]}
-_PROGRAM = {
-    "inputs": {"x": [[1, -2]], "w": _TENSOR},
-    "steps": [
-        {"op": "matmul", "inputs": {"x": "x", "y": "w"}, "outputs": {"out": "h"}},
-        {"op": "softmax", "inputs": {"x": "h"}, "outputs": {"out": "p"}},
-    ],
-    "outputs": ["p"],
-}
-_WARMUP = {"plans": [{"op": "add", "inputs": {"x": _SPEC, "y": _SPEC}}]}
-_INFER = {
-    "inputs": [{"name": "x", "datatype": "FP32", "shape": [2, 2], "data": [1, 2, 3, 4]}],
-    "parameters": {"axis": 0},
-}
-_PATH_EXAMPLES = {
-    "Tensors": {"name": "example"},
-    "Open Inference Protocol": {"name": "softmax", "version": VERSION},
-}
+_FOR_EACH = "x-for-each"
 
 
-def document(service: Service) -> _Json:
-    sections = {
-        "Operators": {
-            ("get", "/v1/ops"): _operation("Every operator's inputs, attributes and outputs"),
-            **{
-                ("post", f"/v1/ops/{name}"): _computing(name, schemas.call(each), each.example)
-                | {"description": each.doc}
-                for name, each in OPERATORS.items()
-            },
-        },
-        "Programs and models": {
-            ("post", "/v1/run"): _computing("Run a program", named("Program"), _PROGRAM),
-            ("get", "/v1/models"): _operation("The loaded models"),
-            **{
-                ("post", f"/v1/models/{name}"): _computing(name, named("ModelRun"), _zeros(model))
-                for name, model in service.models.items()
-            },
-        },
-        "Tensors": _tensor_routes(),
-        "Open Inference Protocol": _inference_routes(),
-        "Server": _server_routes(),
-    }
-    paths: dict[str, _Json] = {}
-    for tag, operations in sections.items():
-        for (method, path), operation in operations.items():
-            paths.setdefault(path, {})[method] = _placed(operation, tag, method, path)
+def described(
+    tag: str,
+    summary: str,
+    body: Schema | None = None,
+    example: object = None,
+    *,
+    reply: Schema | None = None,
+    query: dict[str, str] | None = None,
+    for_each: Literal["operator", "model"] | None = None,
+    **options: Any,
+) -> _Json:
+    """The keywords of FastAPI's decorator, for a route that reads its own body.
+
+    `query` has an example of each parameter. `for_each` lists the route under each such name.
+    """
+    extra = _request_body(body, example) if body else {}
+    if query:
+        extra["parameters"] = [
+            {"name": name, "in": "query", "schema": STRING, "examples": shown_as(value)}
+            for name, value in query.items()
+        ]
+    if for_each:
+        extra[_FOR_EACH] = for_each
+    success = _response("Success", reply or {"type": "object"})
     return {
-        "openapi": "3.1.0",
-        "info": {
-            "title": "kernelserve",
-            "version": __version__,
-            "description": "Any /v1 body shown here as JSON may also be sent as msgpack.",
-        },
+        "tags": [tag],
+        "summary": summary,
+        "response_model": None,
+        "responses": {200: success},
+        "openapi_extra": extra,
+        **options,
+    }
+
+
+def shown_as(value: str) -> _Json:
+    """A parameter's examples."""
+    return {value: {"value": value}}
+
+
+def document(api: FastAPI, service: Service) -> _Json:
+    declared = get_openapi(
+        title=api.title, version=api.version, description=api.description, routes=api.routes
+    )
+    paths: dict[str, _Json] = {}
+    for pattern, operations in declared["paths"].items():
+        for method, operation in operations.items():
+            for path, each in _expanded(pattern, operation, service):
+                paths.setdefault(path, {})[method] = _placed(each, method, path)
+    return declared | {
         "paths": paths,
         "components": {
             "schemas": schemas.COMPONENTS,
@@ -81,77 +81,44 @@ def document(service: Service) -> _Json:
     }
 
 
-def _tensor_routes() -> dict[tuple[str, str], _Json]:
-    tensor, one = named("Tensor"), "/v1/tensors/{name}"
-    only = {"name": "name", "in": "query", "schema": STRING, "example": "example"}
-    return {
-        ("post", "/v1/tensors"): _operation("Store a constant", tensor, _TENSOR),
-        ("get", "/v1/tensors"): _operation("The resident tensors") | {"parameters": [only]},
-        ("put", one): _operation("Store a variable, or a constant by its hash", tensor, _TENSOR),
-        ("get", one): _operation("Read a tensor", reply=tensor),
-        ("delete", one): _operation("Delete a tensor"),
-        ("post", "/v1/checkpoint"): _operation("Save all variables; needs --data-dir"),
-    }
+def _expanded(path: str, operation: _Json, service: Service) -> Iterator[tuple[str, _Json]]:
+    match operation.pop(_FOR_EACH, None):
+        case "operator":
+            variants = {
+                name: _request_body(schemas.call(each), each.example) | {"description": each.doc}
+                for name, each in OPERATORS.items()
+            }
+        case "model":
+            variants = {
+                name: _request_body(named("ModelRun"), _zeros(model))
+                for name, model in service.models.items()
+            }
+        case _:
+            yield path, operation
+            return
+    for name, fields in variants.items():
+        yield (
+            path.partition("{")[0] + name,
+            operation | fields | {"summary": name, "parameters": []},
+        )
 
 
-def _inference_routes() -> dict[tuple[str, str], _Json]:
-    routes = {
-        ("get", "/v2"): _operation("Server metadata"),
-        ("get", "/v2/health/live"): _operation("Liveness"),
-        ("get", "/v2/health/ready"): _operation("Readiness"),
-    }
-    infer = _operation("Infer", named("InferRequest"), _INFER, named("InferReply"))
-    for model in ("/v2/models/{name}", "/v2/models/{name}/versions/{version}"):
-        routes["get", model] = _operation("Model metadata")
-        routes["get", f"{model}/ready"] = _operation("Model readiness")
-        routes["get", f"{model}/config"] = _operation("Model configuration")
-        routes["post", f"{model}/infer"] = infer
-    return routes
-
-
-def _server_routes() -> dict[tuple[str, str], _Json]:
-    text = {"description": "Success", "content": {"text/plain": {"schema": STRING}}}
-    return {
-        ("post", "/v1/warmup"): _operation("Build plans from shapes", named("Warmup"), _WARMUP),
-        ("get", "/v1/cache"): _operation("The plan cache's counters"),
-        ("delete", "/v1/cache"): _operation("Empty the plan cache"),
-        ("get", "/v1/info"): _operation("Versions, instruction set, threads and limits"),
-        ("get", "/healthz"): _operation("Liveness"),
-        ("get", "/readyz"): _operation("Readiness"),
-        ("get", "/metrics"): {"summary": "Prometheus metrics", "responses": {"200": text}},
-    }
-
-
-def _computing(summary: str, body: Schema, example: object) -> _Json:
-    return _operation(summary, body, example, named("Result"))
-
-
-def _operation(
-    summary: str, body: Schema | None = None, example: object = None, reply: Schema | None = None
-) -> _Json:
-    success = _response("Success", reply or {"type": "object"})
-    operation: _Json = {"summary": summary, "responses": {"200": success}}
-    if body:
-        media = {"schema": body, "example": example} if example else {"schema": body}
-        operation["requestBody"] = {"required": True, "content": {"application/json": media}}
-    return operation
-
-
-def _placed(operation: _Json, tag: str, method: str, path: str) -> _Json:
+def _placed(operation: _Json, method: str, path: str) -> _Json:
     """The operation, with everything that follows from its path."""
     error = named("InferError" if path.startswith("/v2") else "Error")
-    parameters = [
-        {"name": name, "in": "path", "required": True, "schema": STRING, "example": example}
-        for name, example in _PATH_EXAMPLES.get(tag, {}).items()
-        if f"{{{name}}}" in path
-    ]
+    # This replaces the 422 that FastAPI lists for its own validation, which never runs.
+    responses = {"200": operation["responses"]["200"], "default": _response("A refusal", error)}
     return operation | {
-        "tags": [tag],
         "operationId": method + re.sub("[{}]", "", path).replace("/", "_"),
-        "parameters": parameters + operation.get("parameters", []),
-        "responses": operation["responses"] | {"default": _response("A refusal", error)},
+        "parameters": operation.get("parameters", []),
+        "responses": responses,
         **({"security": []} if path in HEALTH_PATHS else {}),
     }
+
+
+def _request_body(schema: Schema, example: object) -> _Json:
+    media = {"schema": schema, "example": example} if example else {"schema": schema}
+    return {"requestBody": {"required": True, "content": {"application/json": media}}}
 
 
 def _response(description: str, schema: Schema) -> _Json:

@@ -1,4 +1,7 @@
-"""Every route, on FastAPI. `openapi` describes them."""
+"""Every route, declared once. Dispatch, the metrics' labels and OpenAPI all follow from here.
+
+A handler takes the request and its path's parameters.
+"""
 
 from __future__ import annotations
 
@@ -7,92 +10,123 @@ import platform
 from collections.abc import Awaitable, Callable
 from functools import partial
 from time import perf_counter
-from typing import Any
-from urllib.parse import parse_qsl
+from typing import Annotated, Any
 
-from fastapi import FastAPI, Request, Response
+from fastapi import APIRouter, FastAPI, Path
+from fastapi.responses import PlainTextResponse
 from fastapi_offline import FastAPIOffline
-from starlette.exceptions import HTTPException
-from starlette.routing import compile_path
 
 from kernelserve import __version__, wire
 from kernelserve.errors import ServiceError
 from kernelserve.formats import requests
 from kernelserve.ops import OPERATORS, describe
 
-from . import compute, encoding, metrics, openapi, v2, v2_models
-from .request import SCOPE_KEY, Exchange, Reply
+from . import compute, encoding, examples, metrics, openapi, v2, v2_models
+from .openapi import described, shown_as
+from .request import Reply, Request
+from .schemas import named
 from .service import Service
 from .v2_models import VERSION
 
-Handler = Callable[..., Awaitable[Reply]]
+router = APIRouter()
 
-ROUTES: dict[str, dict[str, Handler]] = {}
+_operators = partial(described, "Operators")
+_programs = partial(described, "Programs and models")
+_tensors = partial(described, "Tensors")
+_inference = partial(described, "Open Inference Protocol")
+_server = partial(described, "Server")
 
+_RESULT, _TENSOR = named("Result"), named("Tensor")
+_ONE_TENSOR = "/v1/tensors/{name:path}"  # a slash reaches the engine, which says what is wrong
 
-def _route(method: str, path: str) -> Callable[[Handler], Handler]:
-    """Register a handler, which takes the exchange and the path's parameters."""
-
-    def register(handler: Handler) -> Handler:
-        ROUTES.setdefault(path, {})[method] = handler
-        return handler
-
-    return register
-
-
-def _model_route(method: str, suffix: str) -> Callable[[Handler], Handler]:
-    plain = _route(method, "/v2/models/{name}" + suffix)
-    versioned = _route(method, "/v2/models/{name}/versions/{version}" + suffix)
-    return lambda handler: versioned(plain(handler))
+_TensorName = Annotated[str, Path(openapi_examples=shown_as("example"))]
+_ModelName = Annotated[str, Path(openapi_examples=shown_as("softmax"))]
+_Version = Annotated[str, Path(openapi_examples=shown_as(VERSION))]
+_ModelHandler = Callable[[Request, str, str], Awaitable[Reply]]
 
 
-_route("POST", "/v1/ops/{op}")(compute.call_operator)
-_route("POST", "/v1/run")(compute.run_program)
-_route("POST", "/v1/models/{name}")(compute.run_model)
-_model_route("POST", "/infer")(v2.infer)
+def build_api(service: Service) -> FastAPI:
+    api: FastAPI = FastAPIOffline(  # the page's scripts come from here, and not from a CDN
+        title="kernelserve",
+        version=__version__,
+        description="Any /v1 body shown here as JSON may also be sent as msgpack.",
+        static_url="/docs/assets",
+        redoc_url=None,
+        redirect_slashes=False,
+    )
+    api.include_router(router)
+    api.openapi = lambda: openapi.document(api, service)  # type: ignore[method-assign]
+    return api
 
 
-@_route("GET", "/v1/ops")
-async def _list_operators(exchange: Exchange) -> Reply:
-    return exchange.reply({"ops": {name: describe(each) for name, each in OPERATORS.items()}})
+@router.post("/v1/ops/{op}", **_operators("Call an operator", reply=_RESULT, for_each="operator"))
+async def _call_operator(request: Request, op: str) -> Reply:
+    return await compute.call_operator(request, op)
 
 
-@_route("GET", "/v1/models")
-async def _list_models(exchange: Exchange) -> Reply:
-    return exchange.reply({"models": list(exchange.service.models.values())})
+@router.get("/v1/ops", **_operators("Every operator's inputs, attributes and outputs"))
+async def _list_operators(request: Request) -> Reply:
+    return request.reply({"ops": {name: describe(each) for name, each in OPERATORS.items()}})
 
 
-@_route("GET", "/v1/tensors")
-async def _list_tensors(exchange: Exchange) -> Reply:
-    query = dict(parse_qsl(exchange.scope["query_string"].decode("latin-1")))
-    return exchange.reply({"tensors": exchange.service.engine.tensors(query.get("name"))})
+@router.post(
+    "/v1/run", **_programs("Run a program", named("Program"), examples.PROGRAM, reply=_RESULT)
+)
+async def _run_program(request: Request) -> Reply:
+    return await compute.run_program(request)
 
 
-@_route("POST", "/v1/tensors")
-@_route("PUT", "/v1/tensors/{name:path}")  # a slash reaches the engine, which says what is wrong
-async def _put_tensor(exchange: Exchange, name: str | None = None) -> Reply:
-    condition = exchange.headers.get(b"if-none-match")
+@router.post("/v1/models/{name}", **_programs("Run a model", reply=_RESULT, for_each="model"))
+async def _run_model(request: Request, name: str) -> Reply:
+    return await compute.run_model(request, name)
+
+
+@router.get("/v1/models", **_programs("The loaded models"))
+async def _list_models(request: Request) -> Reply:
+    return request.reply({"models": list(request.service.models.values())})
+
+
+@router.get("/v1/tensors", **_tensors("The resident tensors", query={"name": "example"}))
+async def _list_tensors(request: Request) -> Reply:
+    name = request.query_params.get("name") or None
+    return request.reply({"tensors": request.service.engine.tensors(name)})
+
+
+@router.post("/v1/tensors", **_tensors("Store a constant", _TENSOR, examples.TENSOR))
+async def _post_tensor(request: Request) -> Reply:
+    return await _store(request, None)
+
+
+@router.put(
+    _ONE_TENSOR, **_tensors("Store a variable, or a constant by its hash", _TENSOR, examples.TENSOR)
+)
+async def _put_tensor(request: Request, name: _TensorName) -> Reply:
+    return await _store(request, name)
+
+
+async def _store(request: Request, name: str | None) -> Reply:
+    condition = request.raw_headers.get(b"if-none-match")
     if condition not in (None, b"*"):
         raise requests.invalid("If-None-Match must be *: tensors have no entity tags")
-    tensor = await exchange.read(requests.read_stored)
-    engine = exchange.service.engine
-    stored = await engine.put(name, tensor, exchange.caller(), if_absent=condition is not None)
-    return exchange.reply({**stored, "ref": stored["name"], **_stamp(stored)})
+    tensor = await request.read(requests.read_stored)
+    engine = request.service.engine
+    stored = await engine.put(name, tensor, request.caller(), if_absent=condition is not None)
+    return request.reply({**stored, "ref": stored["name"], **_stamp(stored)})
 
 
-@_route("GET", "/v1/tensors/{name:path}")
-async def _get_tensor(exchange: Exchange, name: str) -> Reply:
-    tensor, stored = await exchange.service.engine.get(name, exchange.caller())
+@router.get(_ONE_TENSOR, **_tensors("Read a tensor", reply=_TENSOR))
+async def _get_tensor(request: Request, name: _TensorName) -> Reply:
+    tensor, stored = await request.service.engine.get(name, request.caller())
     document = wire.Annotated(tensor, {"name": stored["name"], **_stamp(stored)})
-    if exchange.reply_as is encoding.MSGPACK:
-        return exchange.reply(document)
+    if request.reply_as is encoding.MSGPACK:
+        return request.reply(document)
     return Reply(encoding.JSON, await encoding.dump_json(document, [tensor]))
 
 
-@_route("DELETE", "/v1/tensors/{name:path}")
-async def _delete_tensor(exchange: Exchange, name: str) -> Reply:
-    await exchange.service.engine.delete(name, exchange.caller())
-    return exchange.reply({"deleted": name})
+@router.delete(_ONE_TENSOR, **_tensors("Delete a tensor"))
+async def _delete_tensor(request: Request, name: _TensorName) -> Reply:
+    await request.service.engine.delete(name, request.caller())
+    return request.reply({"deleted": name})
 
 
 def _stamp(stored: dict[str, Any]) -> dict[str, Any]:
@@ -101,15 +135,15 @@ def _stamp(stored: dict[str, Any]) -> dict[str, Any]:
     return {"variables": {stored["name"]: {key: stored[key] for key in ("epoch", "version")}}}
 
 
-@_route("POST", "/v1/checkpoint")
-async def _checkpoint(exchange: Exchange) -> Reply:
-    return exchange.reply(await exchange.service.engine.checkpoint())
+@router.post("/v1/checkpoint", **_tensors("Save all variables; needs --data-dir"))
+async def _checkpoint(request: Request) -> Reply:
+    return request.reply(await request.service.engine.checkpoint())
 
 
-@_route("POST", "/v1/warmup")
-async def _warm_up(exchange: Exchange) -> Reply:
-    plans = await exchange.read(partial(requests.read_plans, exchange.service.settings))
-    caller = exchange.caller()
+@router.post("/v1/warmup", **_server("Build plans from shapes", named("Warmup"), examples.WARMUP))
+async def _warm_up(request: Request) -> Reply:
+    plans = await request.read(partial(requests.read_plans, request.service.settings))
+    caller = request.caller()
     built = 0
     for index, plan in enumerate(plans):
         try:
@@ -117,28 +151,28 @@ async def _warm_up(exchange: Exchange) -> Reply:
                 raise ServiceError("caller_gone", "the caller has left")
             if caller.deadline and perf_counter() > caller.deadline:
                 raise ServiceError("deadline_exceeded", "the deadline has passed")
-            built += await exchange.service.engine.warm(plan)
+            built += await request.service.engine.warm(plan)
         except ServiceError as error:
             raise error.within(f"plan {index}") from None
         await asyncio.sleep(0)  # a plan that is cached already gives the loop no turn
-    return exchange.reply({"built": built, "cached": len(plans) - built})
+    return request.reply({"built": built, "cached": len(plans) - built})
 
 
-@_route("GET", "/v1/cache")
-async def _show_cache(exchange: Exchange) -> Reply:
-    return exchange.reply(exchange.service.engine.cache_stats())
+@router.get("/v1/cache", **_server("The plan cache's counters"))
+async def _show_cache(request: Request) -> Reply:
+    return request.reply(request.service.engine.cache_stats())
 
 
-@_route("DELETE", "/v1/cache")
-async def _clear_cache(exchange: Exchange) -> Reply:
-    exchange.service.engine.clear_cache()
-    return exchange.reply(exchange.service.engine.cache_stats())
+@router.delete("/v1/cache", **_server("Empty the plan cache"))
+async def _clear_cache(request: Request) -> Reply:
+    request.service.engine.clear_cache()
+    return request.reply(request.service.engine.cache_stats())
 
 
-@_route("GET", "/v1/info")
-async def _info(exchange: Exchange) -> Reply:
-    service = exchange.service
-    return exchange.reply(
+@router.get("/v1/info", **_server("Versions, instruction set, threads and limits"))
+async def _info(request: Request) -> Reply:
+    service = request.service
+    return request.reply(
         {
             "version": __version__,
             "python": platform.python_version(),
@@ -151,80 +185,70 @@ async def _info(exchange: Exchange) -> Reply:
     )
 
 
-@_route("GET", "/metrics")
-async def _metrics(exchange: Exchange) -> Reply:
-    return Reply(metrics.CONTENT_TYPE, [exchange.service.metrics.render()])
+@router.get(
+    "/metrics", **_server("Prometheus metrics", response_class=PlainTextResponse, responses={})
+)
+async def _metrics(request: Request) -> Reply:
+    return Reply(metrics.CONTENT_TYPE, [request.service.metrics.render()])
 
 
-@_route("GET", "/healthz")
-@_route("GET", "/v2/health/live")
-async def _live(exchange: Exchange) -> Reply:
-    return exchange.reply({"live": True})
+@router.get("/healthz", **_server("Liveness"))
+@router.get("/v2/health/live", **_inference("Liveness"))
+async def _live(request: Request) -> Reply:
+    return request.reply({"live": True})
 
 
-@_route("GET", "/readyz")
-@_route("GET", "/v2/health/ready")
-async def _ready(exchange: Exchange) -> Reply:
-    exchange.service.require_ready()
-    return exchange.reply({"ready": True})
+@router.get("/readyz", **_server("Readiness"))
+@router.get("/v2/health/ready", **_inference("Readiness"))
+async def _ready(request: Request) -> Reply:
+    request.service.require_ready()
+    return request.reply({"ready": True})
 
 
-@_route("GET", "/v2")
-async def _server_metadata(exchange: Exchange) -> Reply:
+@router.get("/v2", **_inference("Server metadata"))
+async def _server_metadata(request: Request) -> Reply:
     extensions = ["binary_tensor_data", "model_configuration", "parameters"]
-    return exchange.reply({"name": "kernelserve", "version": __version__, "extensions": extensions})
+    return request.reply({"name": "kernelserve", "version": __version__, "extensions": extensions})
 
 
-@_model_route("GET", "")
-async def _model_metadata(exchange: Exchange, name: str, version: str = VERSION) -> Reply:
-    return exchange.reply(v2_models.metadata(exchange.service, name, version))
+def _model_route(method: str, suffix: str, **options: Any) -> Callable[[_ModelHandler], None]:
+    """Declares a route of a model, with and without its version."""
+
+    def declare(handler: _ModelHandler) -> None:
+        @router.api_route("/v2/models/{name}" + suffix, methods=[method], **options)
+        async def latest(request: Request, name: _ModelName) -> Reply:
+            return await handler(request, name, VERSION)
+
+        @router.api_route(
+            "/v2/models/{name}/versions/{version}" + suffix, methods=[method], **options
+        )
+        async def versioned(request: Request, name: _ModelName, version: _Version) -> Reply:
+            return await handler(request, name, version)
+
+    return declare
 
 
-@_model_route("GET", "/config")
-async def _model_config(exchange: Exchange, name: str, version: str = VERSION) -> Reply:
-    return exchange.reply(v2_models.config(exchange.service, name, version))
+@_model_route(
+    "POST",
+    "/infer",
+    **_inference("Infer", named("InferRequest"), examples.INFER, reply=named("InferReply")),
+)
+async def _infer(request: Request, name: str, version: str) -> Reply:
+    return await v2.infer(request, name, version)
 
 
-@_model_route("GET", "/ready")
-async def _model_ready(exchange: Exchange, name: str, version: str = VERSION) -> Reply:
-    v2_models.find_model(exchange.service, name, version)
-    exchange.service.require_ready()
-    return exchange.reply({"name": name, "ready": True})
+@_model_route("GET", "", **_inference("Model metadata"))
+async def _model_metadata(request: Request, name: str, version: str) -> Reply:
+    return request.reply(v2_models.metadata(request.service, name, version))
 
 
-def build_router(service: Service) -> FastAPI:
-    router: FastAPI = FastAPIOffline(  # the page's scripts come from here, and not from a CDN
-        title="kernelserve",
-        static_url="/docs/assets",
-        redoc_url=None,
-        redirect_slashes=False,
-        exception_handlers={HTTPException: _no_route},
-    )
-    router.openapi = lambda: openapi.document(service)  # type: ignore[method-assign]
-    for path, handlers in ROUTES.items():
-        router.add_route(path, _endpoint(path, handlers), methods=list(handlers))
-    return router
+@_model_route("GET", "/config", **_inference("Model configuration"))
+async def _model_config(request: Request, name: str, version: str) -> Reply:
+    return request.reply(v2_models.config(request.service, name, version))
 
 
-def _endpoint(path: str, handlers: dict[str, Handler]) -> Callable[[Request], Awaitable[Response]]:
-    label = compile_path(path)[1]
-
-    async def endpoint(request: Request) -> Response:
-        exchange: Exchange = request.scope[SCOPE_KEY]
-        exchange.route = label
-        handler = handlers["GET" if request.method == "HEAD" else request.method]
-        return await exchange.attempt(handler(exchange, **request.path_params))
-
-    return endpoint
-
-
-async def _no_route(request: Request, error: HTTPException) -> Response:
-    exchange: Exchange = request.scope[SCOPE_KEY]
-    path = request.scope["path"][:200]
-    if error.status_code != 405:
-        return exchange.refusal(ServiceError("not_found", f"no route {path!r}; see /docs"))
-    allowed = ", ".join(sorted((error.headers or {}).get("Allow", "GET").split(", ")))
-    message = f"{path!r} takes {allowed}, not {request.method}"
-    return exchange.refusal(
-        ServiceError("method_not_allowed", message), (b"allow", allowed.encode())
-    )
+@_model_route("GET", "/ready", **_inference("Model readiness"))
+async def _model_ready(request: Request, name: str, version: str) -> Reply:
+    v2_models.find_model(request.service, name, version)
+    request.service.require_ready()
+    return request.reply({"name": name, "ready": True})

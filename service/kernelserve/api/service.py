@@ -26,7 +26,7 @@ class Service:
         self.phase = Phase.STARTING
         self.active = 0  # requests that have been let in and not yet answered
         self.in_flight = InFlight(self.settings.max_in_flight_bytes)
-        self.metrics = Metrics(self)
+        self.metrics = Metrics(engine, self.in_flight, lambda: self.active)
 
     def require_ready(self) -> None:
         if self.phase is Phase.STARTING:

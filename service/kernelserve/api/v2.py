@@ -21,7 +21,7 @@ from kernelserve.wire import Sparse, Tensor, brief
 from . import encoding
 from .compute import close_timing, finish_json
 from .encoding import JSON, Body
-from .request import Exchange, Reply
+from .request import Reply, Request
 from .v2_models import DATATYPES, VERSION, find_model
 
 _HEADER_LENGTH = b"inference-header-content-length"
@@ -45,11 +45,11 @@ class ReplyOptions:
         return self.binary.get(output, self.binary_by_default)
 
 
-async def infer(exchange: Exchange, name: str, version: str = VERSION) -> Reply:
-    is_operator = find_model(exchange.service, name, version) is None
-    exchange.target = name
+async def infer(request: Request, name: str, version: str) -> Reply:
+    is_operator = find_model(request.service, name, version) is None
+    request.target = name
     # Clients label this body JSON, octet-stream or nothing at all, so the label is ignored.
-    header, binary = _split(await exchange.body(), exchange.headers.get(_HEADER_LENGTH))
+    header, binary = _split(await request.body(), request.raw_headers.get(_HEADER_LENGTH))
 
     def read(document: Any) -> tuple[Call | ModelRun, ReplyOptions]:
         try:
@@ -57,15 +57,15 @@ async def infer(exchange: Exchange, name: str, version: str = VERSION) -> Reply:
         except ServiceError as error:
             raise error.within(name) from None
 
-    request, options = await encoding.decode(header, JSON, exchange.service.settings, read)
-    caller = exchange.caller()
-    caller.admit_reply = partial(_admit_reply, exchange, options)
+    work, options = await encoding.decode(header, JSON, request.service.settings, read)
+    caller = request.caller()
+    caller.admit_reply = partial(_admit_reply, request, options)
     if options.timeout_us:
-        deadline = exchange.started / 1e9 + options.timeout_us / 1e6
+        deadline = request.started / 1e9 + options.timeout_us / 1e6
         caller.deadline = min(deadline, caller.deadline or math.inf)
     decoded = perf_counter_ns()
-    result = await exchange.service.engine.execute(request, caller)
-    return await _reply(exchange, result, options, decoded)
+    result = await request.service.engine.execute(work, caller)
+    return await _reply(request, result, options, decoded)
 
 
 def _split(body: Body, header_length: bytes | None) -> tuple[Body, _BinaryData]:
@@ -221,15 +221,15 @@ def _read_options(fields: dict[str, Any], parameters: dict[str, Any]) -> ReplyOp
     return ReplyOptions(request_id, binary, by_default, timeout)
 
 
-def _admit_reply(exchange: Exchange, options: ReplyOptions, extents: Sequence[Extent]) -> None:
+def _admit_reply(request: Request, options: ReplyOptions, extents: Sequence[Extent]) -> None:
     as_text = [each for each in extents if not options.is_binary(each.name)]
     for name, dtype, _ in as_text:
         if dtype == "bfloat16":
             raise invalid(f"output {brief(name)} is BF16, which must be asked for as binary data")
-    exchange.admit_reply(extents, {each.name for each in as_text})
+    request.admit_reply(extents, {each.name for each in as_text})
 
 
-async def _reply(exchange: Exchange, result: Result, options: ReplyOptions, decoded: int) -> Reply:
+async def _reply(request: Request, result: Result, options: ReplyOptions, decoded: int) -> Reply:
     executed = perf_counter_ns()
     outputs, as_text, as_binary = [], [], []
     for asked, value in result.outputs.items():
@@ -247,11 +247,11 @@ async def _reply(exchange: Exchange, result: Result, options: ReplyOptions, deco
                 as_text.append(tensor)
             outputs.append(entry)
 
-    document = {"model_name": exchange.target, "model_version": VERSION, "outputs": outputs}
+    document = {"model_name": request.target, "model_version": VERSION, "outputs": outputs}
     if options.id is not None:
         document["id"] = options.id
     text = await encoding.dump_json({**document, "parameters": None}, as_text)
-    timing, timing_header = close_timing(exchange, result, decoded, executed)
+    timing, timing_header = close_timing(request, result, decoded, executed)
     header = finish_json(text, timing)
     if not as_binary:
         return Reply(JSON, header, timing_header)
