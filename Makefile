@@ -13,7 +13,7 @@ INSTALL = $(BIN)/pip install --quiet --no-build-isolation -C build-dir=$(VENV)/b
 export PATH := $(BIN):$(abspath build/tools/bin):$(PATH)
 
 .PHONY: serve demo test test-torch test-examples test-compatibility test-packaging test-deploy
-.PHONY: test-sanitized test-onednn-current lint format docs bench soak image clean
+.PHONY: test-sanitized test-onednn-current lint format generate bench soak image clean
 
 serve: $(VENV)/.built
 	$(BIN)/kernelserve serve $(ARGS)
@@ -56,8 +56,8 @@ format: $(VENV)/.extra-lint
 	$(BIN)/ruff format .
 	$(BIN)/clang-format -i $(NATIVE)
 
-docs: $(VENV)/.built
-	$(BIN)/python docs/write_reference.py
+generate: $(VENV)/.built $(VENV)/.extra-lint
+	$(BIN)/python -m codegen
 
 bench: $(VENV)/.built $(VENV)/.extra-bench
 	$(BIN)/python -m benchmarks $(ARGS)

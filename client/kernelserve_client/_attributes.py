@@ -1,3 +1,4 @@
+# Written by `make generate` from the operators' declarations. Do not edit.
 """The keywords that the operator methods take. `GET /v1/ops` has their defaults and meanings."""
 
 from collections.abc import Sequence
@@ -7,8 +8,6 @@ from numpy.typing import NDArray
 
 from ._symbols import Symbol
 
-Activation: TypeAlias = Literal["relu", "gelu", "gelu_tanh", "tanh", "sigmoid", "swish"]
-LstmActivation: TypeAlias = Literal["sigmoid", "tanh", "relu", "identity"]
 DType: TypeAlias = Any  # a name, or NumPy's or PyTorch's dtype
 Number: TypeAlias = float | Symbol  # in a program, a value may stand for the number
 Scales: TypeAlias = Number | Sequence[float] | NDArray[Any]
@@ -20,96 +19,253 @@ class Common(TypedDict, total=False):
     out_dtype: DType
 
 
-class Dequantize(Common, total=False):
+class LstmAttrs(Common, total=False):
+    gate_order: str
+    reverse: bool
+    batch_first: bool
+    gate_activation: Literal["sigmoid", "tanh", "relu", "identity"]
+    candidate_activation: Literal["sigmoid", "tanh", "relu", "identity"]
+    cell_activation: Literal["sigmoid", "tanh", "relu", "identity"]
     x_scale: Scales
     x_zero_point: Number
+    weight_scale: Scales
 
 
-class Quantize(Common, total=False):
+class MulAttrs(Common, total=False):
+    x_num_col_dims: int
+    y_num_col_dims: int
+    x_scale: Scales
+    x_zero_point: Number
+    y_scale: Scales
+    y_zero_point: Number
     out_scale: Scales
     out_zero_point: Number
 
 
-class Int8(Dequantize, Quantize, total=False):
-    y_scale: Scales
-    y_zero_point: Number
-
-
-class Lstm(Dequantize, total=False):
-    gate_order: str
-    reverse: bool
-    batch_first: bool
-    gate_activation: LstmActivation
-    candidate_activation: LstmActivation
-    cell_activation: LstmActivation
-    weight_scale: Scales
-
-
-class MulGrad(Common, total=False):
+class MulGradAttrs(Common, total=False):
     x_num_col_dims: int
     y_num_col_dims: int
 
 
-class Mul(MulGrad, Int8):
-    pass
-
-
-class MatmulGrad(Common, total=False):
+class MatmulAttrs(Common, total=False):
     transpose_x: bool
     transpose_y: bool
-    activation: Activation | None
+    activation: Literal["relu", "gelu", "gelu_tanh", "tanh", "sigmoid", "swish"] | None
+    x_scale: Scales
+    x_zero_point: Number
+    y_scale: Scales
+    y_zero_point: Number
+    out_scale: Scales
+    out_zero_point: Number
 
 
-class Matmul(MatmulGrad, Int8):
-    pass
+class MatmulGradAttrs(Common, total=False):
+    transpose_x: bool
+    transpose_y: bool
+    activation: Literal["relu", "gelu", "gelu_tanh", "tanh", "sigmoid", "swish"] | None
 
 
-class Axis(Common, total=False):
+class AddAttrs(Common, total=False):
     axis: int
+    activation: Literal["relu", "gelu", "gelu_tanh", "tanh", "sigmoid", "swish"] | None
+    x_scale: Scales
+    x_zero_point: Number
+    y_scale: Scales
+    y_zero_point: Number
+    out_scale: Scales
+    out_zero_point: Number
 
 
-class Elementwise(Axis, Int8, total=False):
-    activation: Activation | None
+class AddGradAttrs(Common, total=False):
+    axis: int
+    activation: Literal["relu", "gelu", "gelu_tanh", "tanh", "sigmoid", "swish"] | None
+    out_scale: Scales
 
 
-class ElementwiseGrad(Axis, total=False):
-    activation: Activation | None
-    out_scale: Number
+class SubtractAttrs(Common, total=False):
+    axis: int
+    activation: Literal["relu", "gelu", "gelu_tanh", "tanh", "sigmoid", "swish"] | None
+    x_scale: Scales
+    x_zero_point: Number
+    y_scale: Scales
+    y_zero_point: Number
+    out_scale: Scales
+    out_zero_point: Number
 
 
-class LayerNorm(Axis, total=False):
+class SubtractGradAttrs(Common, total=False):
+    axis: int
+    activation: Literal["relu", "gelu", "gelu_tanh", "tanh", "sigmoid", "swish"] | None
+    out_scale: Scales
+
+
+class MultiplyAttrs(Common, total=False):
+    axis: int
+    activation: Literal["relu", "gelu", "gelu_tanh", "tanh", "sigmoid", "swish"] | None
+    x_scale: Scales
+    x_zero_point: Number
+    y_scale: Scales
+    y_zero_point: Number
+    out_scale: Scales
+    out_zero_point: Number
+
+
+class MultiplyGradAttrs(Common, total=False):
+    axis: int
+    activation: Literal["relu", "gelu", "gelu_tanh", "tanh", "sigmoid", "swish"] | None
+    out_scale: Scales
+
+
+class DivideAttrs(Common, total=False):
+    axis: int
+    activation: Literal["relu", "gelu", "gelu_tanh", "tanh", "sigmoid", "swish"] | None
+    x_scale: Scales
+    x_zero_point: Number
+    y_scale: Scales
+    y_zero_point: Number
+    out_scale: Scales
+    out_zero_point: Number
+
+
+class DivideGradAttrs(Common, total=False):
+    axis: int
+    activation: Literal["relu", "gelu", "gelu_tanh", "tanh", "sigmoid", "swish"] | None
+    out_scale: Scales
+
+
+class MaximumAttrs(Common, total=False):
+    axis: int
+    activation: Literal["relu", "gelu", "gelu_tanh", "tanh", "sigmoid", "swish"] | None
+    x_scale: Scales
+    x_zero_point: Number
+    y_scale: Scales
+    y_zero_point: Number
+    out_scale: Scales
+    out_zero_point: Number
+
+
+class MaximumGradAttrs(Common, total=False):
+    axis: int
+    activation: Literal["relu", "gelu", "gelu_tanh", "tanh", "sigmoid", "swish"] | None
+    out_scale: Scales
+
+
+class MinimumAttrs(Common, total=False):
+    axis: int
+    activation: Literal["relu", "gelu", "gelu_tanh", "tanh", "sigmoid", "swish"] | None
+    x_scale: Scales
+    x_zero_point: Number
+    y_scale: Scales
+    y_zero_point: Number
+    out_scale: Scales
+    out_zero_point: Number
+
+
+class MinimumGradAttrs(Common, total=False):
+    axis: int
+    activation: Literal["relu", "gelu", "gelu_tanh", "tanh", "sigmoid", "swish"] | None
+    out_scale: Scales
+
+
+class LayerNormAttrs(Common, total=False):
+    axis: int
     epsilon: Number
 
 
-class Axpy(Common, total=False):
+class LayerNormGradAttrs(Common, total=False):
+    axis: int
+    epsilon: Number
+
+
+class AxpyAttrs(Common, total=False):
     alpha: Number
     in_place: bool
 
 
-class Sgd(Common, total=False):
+class SgdAttrs(Common, total=False):
     learning_rate: Required[Number]
     in_place: bool
 
 
-class Reduce(Common, total=False):
+class SoftmaxAttrs(Common, total=False):
+    axis: int
+
+
+class SoftmaxGradAttrs(Common, total=False):
+    axis: int
+
+
+class ReduceSumAttrs(Common, total=False):
     axis: int | Sequence[int] | None
     keepdims: bool
 
 
-class Reshape(Common):
-    shape: Dims
+class ReduceSumGradAttrs(Common, total=False):
+    axis: int | Sequence[int] | None
+    keepdims: bool
 
 
-class Transpose(Common, total=False):
-    axes: Sequence[int]
+class ReduceMeanAttrs(Common, total=False):
+    axis: int | Sequence[int] | None
+    keepdims: bool
 
 
-class Slice(Common, total=False):
+class ReduceMeanGradAttrs(Common, total=False):
+    axis: int | Sequence[int] | None
+    keepdims: bool
+
+
+class ReshapeAttrs(Common, total=False):
+    shape: Required[Dims]
+
+
+class ReshapeGradAttrs(Common, total=False):
+    shape: Required[Dims]
+
+
+class TransposeAttrs(Common, total=False):
+    axes: int | Sequence[int] | None
+
+
+class TransposeGradAttrs(Common, total=False):
+    axes: int | Sequence[int] | None
+
+
+class SliceAttrs(Common, total=False):
     starts: Required[Dims]
     ends: Required[Dims]
-    axes: Sequence[int]
-    steps: Sequence[int]
+    axes: int | Sequence[int] | None
+    steps: int | Sequence[int] | None
 
 
-class Cast(Common, total=False):
-    dtype: DType
+class SliceGradAttrs(Common, total=False):
+    starts: Required[Dims]
+    ends: Required[Dims]
+    axes: int | Sequence[int] | None
+    steps: int | Sequence[int] | None
+
+
+class ConcatAttrs(Common, total=False):
+    axis: int
+
+
+class ConcatGradAttrs(Common, total=False):
+    axis: int
+
+
+class CastAttrs(Common, total=False):
+    dtype: DType | None
+
+
+class CastGradAttrs(Common, total=False):
+    dtype: DType | None
+
+
+class QuantizeAttrs(Common, total=False):
+    out_scale: Scales
+    out_zero_point: Number
+
+
+class DequantizeAttrs(Common, total=False):
+    x_scale: Scales
+    x_zero_point: Number

@@ -13,10 +13,11 @@ from urllib.parse import quote
 import msgspec
 
 from ._errors import KernelserveError, ServerError, TensorNotFound, TooLarge, refusal
-from ._operands import LIST_INPUT, Inputs, plain_attributes
+from ._operands import Inputs, plain_attributes
 from ._program import Program
 from ._residents import Constant
 from ._results import Result, read_result
+from ._tables import LIST_INPUT
 from ._transport import Request, Transport
 from ._waits import Waiting
 from ._wire import pack, unpack

@@ -19,8 +19,6 @@ Operand: TypeAlias = (
     ArrayLike | Constant | Variable | SparseRows | Result | Symbol | TensorSpec | Sequence[Any]
 )
 
-# Every other list is one tensor's numbers.
-LIST_INPUT = "xs"
 _SCALARS = frozenset({bool, int, float, str})
 
 

@@ -1,3 +1,4 @@
+# Written by `make generate` from the operators' declarations. Do not edit.
 """A typed method for each operator, shared by both clients and by programs.
 
 Inputs are parameters. Attributes are keywords, typed in `_attributes`; only those that the caller
@@ -10,7 +11,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Generic, TypeVar, Unpack
 
 from . import _attributes as attributes
-from ._attributes import Common, Elementwise
 from ._operands import Operand
 
 R = TypeVar("R")
@@ -27,7 +27,7 @@ class Operators(Generic[R]):
         """Any operator by name. `outputs` lists exactly what to compute and return."""
         raise NotImplementedError
 
-    def _apply(self, op: str, options: Any, **inputs: Operand | None) -> R:
+    def _apply(self, op: str, options: Any, /, **inputs: Operand | None) -> R:
         return self.call(op, inputs, options, options.pop("outputs", None))
 
     def lstm(
@@ -40,14 +40,26 @@ class Operators(Generic[R]):
         h0: Operand | None = None,
         c0: Operand | None = None,
         lengths: Operand | None = None,
-        **attrs: Unpack[attributes.Lstm],
+        **attrs: Unpack[attributes.LstmAttrs],
     ) -> R:
-        """One layer in one direction. Gives hidden, h_n, c_n and, on request, cell."""
-        weights = {"weight_x": weight_x, "weight_h": weight_h, "bias": bias, "peepholes": peepholes}
-        return self._apply("lstm", attrs, x=x, **weights, h0=h0, c0=c0, lengths=lengths)
+        """One LSTM layer, with optional peepholes, over a packed or padded ragged batch. Gives
+        hidden, h_n, c_n, cell on request.
+        """
+        return self._apply(
+            "lstm",
+            attrs,
+            x=x,
+            weight_x=weight_x,
+            weight_h=weight_h,
+            bias=bias,
+            peepholes=peepholes,
+            h0=h0,
+            c0=c0,
+            lengths=lengths,
+        )
 
-    def mul(self, x: Operand, y: Operand, **attrs: Unpack[attributes.Mul]) -> R:
-        """PaddlePaddle's matrix product, which first flattens x and y to two dimensions."""
+    def mul(self, x: Operand, y: Operand, **attrs: Unpack[attributes.MulAttrs]) -> R:
+        """PaddlePaddle's product, which first flattens each factor to a matrix."""
         return self._apply("mul", attrs, x=x, y=y)
 
     def matmul(
@@ -56,33 +68,33 @@ class Operators(Generic[R]):
         y: Operand,
         bias: Operand | None = None,
         residual: Operand | None = None,
-        **attrs: Unpack[attributes.Matmul],
+        **attrs: Unpack[attributes.MatmulAttrs],
     ) -> R:
-        """activation(x @ y + bias) + residual, by the rules of `numpy.matmul`."""
+        """`activation(x @ y + bias) + residual`, with the shapes of `numpy.matmul`."""
         return self._apply("matmul", attrs, x=x, y=y, bias=bias, residual=residual)
 
-    def add(self, x: Operand, y: Operand, **attrs: Unpack[Elementwise]) -> R:
-        """activation(x + y), broadcast."""
+    def add(self, x: Operand, y: Operand, **attrs: Unpack[attributes.AddAttrs]) -> R:
+        """`activation(x + y)`, where either side may broadcast."""
         return self._apply("add", attrs, x=x, y=y)
 
-    def subtract(self, x: Operand, y: Operand, **attrs: Unpack[Elementwise]) -> R:
-        """activation(x - y), broadcast."""
+    def subtract(self, x: Operand, y: Operand, **attrs: Unpack[attributes.SubtractAttrs]) -> R:
+        """`activation(x - y)`, where either side may broadcast."""
         return self._apply("subtract", attrs, x=x, y=y)
 
-    def multiply(self, x: Operand, y: Operand, **attrs: Unpack[Elementwise]) -> R:
-        """activation(x * y), broadcast."""
+    def multiply(self, x: Operand, y: Operand, **attrs: Unpack[attributes.MultiplyAttrs]) -> R:
+        """`activation(x * y)`, where either side may broadcast."""
         return self._apply("multiply", attrs, x=x, y=y)
 
-    def divide(self, x: Operand, y: Operand, **attrs: Unpack[Elementwise]) -> R:
-        """activation(x / y), broadcast."""
+    def divide(self, x: Operand, y: Operand, **attrs: Unpack[attributes.DivideAttrs]) -> R:
+        """`activation(x / y)`, where either side may broadcast."""
         return self._apply("divide", attrs, x=x, y=y)
 
-    def maximum(self, x: Operand, y: Operand, **attrs: Unpack[Elementwise]) -> R:
-        """activation(the greater of x and y), broadcast."""
+    def maximum(self, x: Operand, y: Operand, **attrs: Unpack[attributes.MaximumAttrs]) -> R:
+        """`activation(max(x, y))`, where either side may broadcast."""
         return self._apply("maximum", attrs, x=x, y=y)
 
-    def minimum(self, x: Operand, y: Operand, **attrs: Unpack[Elementwise]) -> R:
-        """activation(the lesser of x and y), broadcast."""
+    def minimum(self, x: Operand, y: Operand, **attrs: Unpack[attributes.MinimumAttrs]) -> R:
+        """`activation(min(x, y))`, where either side may broadcast."""
         return self._apply("minimum", attrs, x=x, y=y)
 
     def layer_norm(
@@ -90,107 +102,113 @@ class Operators(Generic[R]):
         x: Operand,
         scale: Operand | None = None,
         bias: Operand | None = None,
-        **attrs: Unpack[attributes.LayerNorm],
+        **attrs: Unpack[attributes.LayerNormAttrs],
     ) -> R:
-        """Normalises `axis` and all later ones. Gives out and, on request, mean and variance."""
+        """`(x - mean) / sqrt(variance + epsilon) * scale + bias`, over `axis` and all later
+        ones. Gives out, mean on request, variance on request.
+        """
         return self._apply("layer_norm", attrs, x=x, scale=scale, bias=bias)
 
-    def axpy(self, x: Operand, y: Operand, **attrs: Unpack[attributes.Axpy]) -> R:
-        """alpha * x + y. x may be sparse rows; `in_place` updates the variable y."""
+    def axpy(self, x: Operand, y: Operand, **attrs: Unpack[attributes.AxpyAttrs]) -> R:
+        """`alpha * x + y`."""
         return self._apply("axpy", attrs, x=x, y=y)
 
-    def sum(self, xs: Sequence[Operand], **attrs: Unpack[Common]) -> R:
-        """The sum of a list. It is sparse rows if every entry is."""
-        return self._apply("sum", attrs, xs=xs)
-
-    def sgd(self, param: Operand, grad: Operand, **attrs: Unpack[attributes.Sgd]) -> R:
-        """param - learning_rate * grad. `in_place` updates the variable param."""
+    def sgd(self, param: Operand, grad: Operand, **attrs: Unpack[attributes.SgdAttrs]) -> R:
+        """`param - learning_rate * grad`."""
         return self._apply("sgd", attrs, param=param, grad=grad)
 
-    def embedding(self, table: Operand, ids: Operand, **attrs: Unpack[Common]) -> R:
-        """The rows of table that ids name."""
+    def sum(self, xs: Sequence[Operand], **attrs: Unpack[attributes.Common]) -> R:
+        """The sum of tensors of one shape."""
+        return self._apply("sum", attrs, xs=xs)
+
+    def embedding(self, table: Operand, ids: Operand, **attrs: Unpack[attributes.Common]) -> R:
+        """`table[ids]`. Its gradient is sparse rows, one for each id."""
         return self._apply("embedding", attrs, table=table, ids=ids)
 
-    def relu(self, x: Operand, **attrs: Unpack[Common]) -> R:
-        """max(x, 0)."""
+    def relu(self, x: Operand, **attrs: Unpack[attributes.Common]) -> R:
+        """`max(x, 0)`."""
         return self._apply("relu", attrs, x=x)
 
-    def gelu(self, x: Operand, **attrs: Unpack[Common]) -> R:
-        """GELU, exactly, through erf."""
+    def gelu(self, x: Operand, **attrs: Unpack[attributes.Common]) -> R:
+        """`x * (1 + erf(x / sqrt(2))) / 2`."""
         return self._apply("gelu", attrs, x=x)
 
-    def gelu_tanh(self, x: Operand, **attrs: Unpack[Common]) -> R:
-        """GELU, by its tanh approximation."""
+    def gelu_tanh(self, x: Operand, **attrs: Unpack[attributes.Common]) -> R:
+        """GELU's approximation by `tanh`."""
         return self._apply("gelu_tanh", attrs, x=x)
 
-    def tanh(self, x: Operand, **attrs: Unpack[Common]) -> R:
+    def tanh(self, x: Operand, **attrs: Unpack[attributes.Common]) -> R:
         """The hyperbolic tangent."""
         return self._apply("tanh", attrs, x=x)
 
-    def sigmoid(self, x: Operand, **attrs: Unpack[Common]) -> R:
-        """1 / (1 + exp(-x))."""
+    def sigmoid(self, x: Operand, **attrs: Unpack[attributes.Common]) -> R:
+        """`1 / (1 + exp(-x))`."""
         return self._apply("sigmoid", attrs, x=x)
 
-    def swish(self, x: Operand, **attrs: Unpack[Common]) -> R:
-        """x * sigmoid(x)."""
+    def swish(self, x: Operand, **attrs: Unpack[attributes.Common]) -> R:
+        """`x * sigmoid(x)`, also called SiLU."""
         return self._apply("swish", attrs, x=x)
 
-    def exp(self, x: Operand, **attrs: Unpack[Common]) -> R:
-        """e to the power x."""
+    def exp(self, x: Operand, **attrs: Unpack[attributes.Common]) -> R:
+        """The exponential."""
         return self._apply("exp", attrs, x=x)
 
-    def log(self, x: Operand, **attrs: Unpack[Common]) -> R:
+    def log(self, x: Operand, **attrs: Unpack[attributes.Common]) -> R:
         """The natural logarithm."""
         return self._apply("log", attrs, x=x)
 
-    def sqrt(self, x: Operand, **attrs: Unpack[Common]) -> R:
+    def sqrt(self, x: Operand, **attrs: Unpack[attributes.Common]) -> R:
         """The square root."""
         return self._apply("sqrt", attrs, x=x)
 
-    def softmax(self, x: Operand, **attrs: Unpack[attributes.Axis]) -> R:
-        """exp(x), scaled to add up to 1 along `axis`, by default the last."""
+    def softmax(self, x: Operand, **attrs: Unpack[attributes.SoftmaxAttrs]) -> R:
+        """`exp(x) / sum(exp(x))` along an axis."""
         return self._apply("softmax", attrs, x=x)
 
-    def softmax_cross_entropy(self, logits: Operand, labels: Operand, **attrs: Unpack[Common]) -> R:
-        """A loss for each example. labels are class ids, or probabilities shaped like logits."""
+    def softmax_cross_entropy(
+        self, logits: Operand, labels: Operand, **attrs: Unpack[attributes.Common]
+    ) -> R:
+        """The cross-entropy of `softmax(logits)` against labels, for each example."""
         return self._apply("softmax_cross_entropy", attrs, logits=logits, labels=labels)
 
-    def sigmoid_cross_entropy(self, logits: Operand, labels: Operand, **attrs: Unpack[Common]) -> R:
-        """A loss for each element."""
+    def sigmoid_cross_entropy(
+        self, logits: Operand, labels: Operand, **attrs: Unpack[attributes.Common]
+    ) -> R:
+        """The binary cross-entropy of `sigmoid(logits)` against labels, for each element."""
         return self._apply("sigmoid_cross_entropy", attrs, logits=logits, labels=labels)
 
-    def reduce_sum(self, x: Operand, **attrs: Unpack[attributes.Reduce]) -> R:
-        """The sum over `axis`, by default over all."""
+    def reduce_sum(self, x: Operand, **attrs: Unpack[attributes.ReduceSumAttrs]) -> R:
+        """The sum over some axes, as `numpy.sum`."""
         return self._apply("reduce_sum", attrs, x=x)
 
-    def reduce_mean(self, x: Operand, **attrs: Unpack[attributes.Reduce]) -> R:
-        """The mean over `axis`, by default over all."""
+    def reduce_mean(self, x: Operand, **attrs: Unpack[attributes.ReduceMeanAttrs]) -> R:
+        """The mean over some axes, as `numpy.mean`."""
         return self._apply("reduce_mean", attrs, x=x)
 
-    def reshape(self, x: Operand, **attrs: Unpack[attributes.Reshape]) -> R:
-        """The same elements in `shape`, which may hold dimension names and one -1."""
+    def reshape(self, x: Operand, **attrs: Unpack[attributes.ReshapeAttrs]) -> R:
+        """The same elements in another shape. In a program it costs nothing."""
         return self._apply("reshape", attrs, x=x)
 
-    def transpose(self, x: Operand, **attrs: Unpack[attributes.Transpose]) -> R:
-        """The dimensions in the order `axes`, by default reversed."""
+    def transpose(self, x: Operand, **attrs: Unpack[attributes.TransposeAttrs]) -> R:
+        """Reorders the axes, as `numpy.transpose`."""
         return self._apply("transpose", attrs, x=x)
 
-    def slice(self, x: Operand, **attrs: Unpack[attributes.Slice]) -> R:
-        """x[start:end:step] along each of `axes`."""
+    def slice(self, x: Operand, **attrs: Unpack[attributes.SliceAttrs]) -> R:
+        """`x[start:end:step]` along some axes, by Python's rules."""
         return self._apply("slice", attrs, x=x)
 
-    def concat(self, xs: Sequence[Operand], **attrs: Unpack[attributes.Axis]) -> R:
-        """The entries joined along `axis`, by default the first."""
+    def concat(self, xs: Sequence[Operand], **attrs: Unpack[attributes.ConcatAttrs]) -> R:
+        """Joins tensors along an axis, as `numpy.concatenate`."""
         return self._apply("concat", attrs, xs=xs)
 
-    def cast(self, x: Operand, **attrs: Unpack[attributes.Cast]) -> R:
-        """x as `dtype`."""
+    def cast(self, x: Operand, **attrs: Unpack[attributes.CastAttrs]) -> R:
+        """As `ndarray.astype`. To an integer, a float truncates and saturates, and NaN gives 0."""
         return self._apply("cast", attrs, x=x)
 
-    def quantize(self, x: Operand, **attrs: Unpack[attributes.Quantize]) -> R:
-        """x / out_scale + out_zero_point, rounded and saturated to 8 bits."""
+    def quantize(self, x: Operand, **attrs: Unpack[attributes.QuantizeAttrs]) -> R:
+        """`round(x / out_scale) + out_zero_point`, to nearest even and saturating."""
         return self._apply("quantize", attrs, x=x)
 
-    def dequantize(self, x: Operand, **attrs: Unpack[attributes.Dequantize]) -> R:
-        """(x - x_zero_point) * x_scale, as float32."""
+    def dequantize(self, x: Operand, **attrs: Unpack[attributes.DequantizeAttrs]) -> R:
+        """`(x - x_zero_point) * x_scale`."""
         return self._apply("dequantize", attrs, x=x)

@@ -12,13 +12,12 @@ from typing import Any
 from ._arrays import as_array, dtype_name
 from ._gradients import OperatorsWithGradients
 from ._model_folder import write_model
-from ._operands import LIST_INPUT, Operand, entries, located, plain_attributes, sole_output
+from ._operands import Operand, entries, located, plain_attributes, sole_output
 from ._residents import Constant, Variable
 from ._results import Result, SparseRows
 from ._symbols import Symbol
+from ._tables import INDEX_INPUTS, LIST_INPUT
 from ._wire import pack
-
-_INDEX_INPUTS = ("ids", "lengths", "labels")
 
 _Key = tuple[int, str]  # a step's index and one of its outputs
 
@@ -166,7 +165,7 @@ class Program(OperatorsWithGradients[Symbol]):
             rows, values = _resident(operand.rows, True), _resident(operand.values, False)
             operand = SparseRows(rows, values, operand.height)
         else:
-            operand = _resident(operand, name in _INDEX_INPUTS)
+            operand = _resident(operand, name in INDEX_INPUTS)
         key = getattr(operand, "name", operand)
         if key not in self._captured_names:
             label = operand.name if isinstance(operand, Variable) else "weight"

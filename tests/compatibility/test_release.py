@@ -1,5 +1,6 @@
 """What was written against a release keeps working. The release's files come from git."""
 
+import json
 import subprocess
 import sys
 import sysconfig
@@ -23,6 +24,27 @@ SDK_TESTS = ["calls", "concurrency", "lstm_weights", "programs", "residents", "t
 START_THE_CURRENT_SERVER = f"""
 import os, sys
 os.execv({sys.executable!r}, [{sys.executable!r}, "-m", "kernelserve", *sys.argv[1:]])
+"""
+PRINT_SIGNATURES = """
+import inspect, json, typing
+import kernelserve_client as sdk
+
+def parameters(method):
+    for at, each in enumerate(inspect.signature(method).parameters.values()):
+        if each.kind is each.VAR_KEYWORD:
+            for keywords in typing.get_args(typing.get_type_hints(method)[each.name]):
+                for name in keywords.__annotations__:
+                    yield name, ["keyword", name in keywords.__required_keys__]
+        else:
+            place = "keyword" if each.kind is each.KEYWORD_ONLY else at
+            yield each.name, [place, each.default is each.empty]
+
+print(json.dumps({
+    f"{owner.__name__}.{name}": dict(parameters(method))
+    for owner in (sdk.Client, sdk.AsyncClient, sdk.Program)
+    for name, method in inspect.getmembers(owner, inspect.isfunction)
+    if not name.startswith("_")
+}))
 """
 
 
@@ -56,6 +78,18 @@ def released_python(release):
 def test_the_released_sdk_passes_its_own_tests_against_the_current_server(release, released_python):
     files = (f"tests/sdk/test_{name}.py" for name in SDK_TESTS)
     assert " passed" in run(released_python, "-m", "pytest", *files, cwd=release)
+
+
+def test_every_released_method_takes_the_calls_that_it_took(release, released_python):
+    """Each parameter keeps its place and whether it is required. A new one is optional."""
+    then, now = (
+        json.loads(run(python, "-c", PRINT_SIGNATURES, cwd=release))
+        for python in (released_python, sys.executable)
+    )
+    assert then["Client.matmul_grad"]["bias"] == ["keyword", False]
+    for method, released in then.items():
+        kept = {name: how for name, how in now[method].items() if name in released or how[1]}
+        assert kept == released, method
 
 
 @pytest.mark.parametrize("sdk", ["released", "current"])

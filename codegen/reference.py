@@ -1,28 +1,28 @@
-"""Rewrites the second half of operators.md from the operators' declarations. Run `make docs`."""
+"""The second half of docs/operators.md."""
 
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from itertools import groupby
-from pathlib import Path
 
 from kernelserve.ir.operator import OUT_DTYPE, Attr, Operator
-from kernelserve.ops import OPERATORS
 
-PAGE = Path(__file__).with_name("operators.md")
-MARKER = "<!-- The rest is written by `make docs`. -->\n"
+from . import ROOT
+
+PAGE = ROOT / "docs/operators.md"
+MARKER = "<!-- The rest is written by `make generate`. -->\n"
 _MOST_CHOICES_SHOWN = 8
 
 
-def render() -> str:
-    forward = [op for name, op in OPERATORS.items() if not name.endswith("_grad")]
+def render(declared: Mapping[str, Operator]) -> str:
+    forward = [op for name, op in declared.items() if not name.endswith("_grad")]
     groups = groupby(forward, key=lambda op: (op.inputs, op.attrs, op.outputs))
-    sections = ["\n".join(_section(list(group))) for _, group in groups]
+    sections = ["\n".join(_section(list(group), declared)) for _, group in groups]
     return PAGE.read_text().split(MARKER)[0] + MARKER + "\n" + "\n\n".join(sections) + "\n"
 
 
-def _section(operators: list[Operator]) -> Iterator[str]:
+def _section(operators: list[Operator], declared: Mapping[str, Operator]) -> Iterator[str]:
     """Operators with one signature share a section."""
     first = operators[0]
     yield f"### {', '.join(op.name for op in operators)}\n"
@@ -35,7 +35,7 @@ def _section(operators: list[Operator]) -> Iterator[str]:
             yield _attribute(attr)
     for output in first.outputs:
         yield f"| `{output.name}` | output{', on request' * output.optional} | | {output.doc} |"
-    if gradient := OPERATORS.get(f"{first.name}_grad"):
+    if gradient := declared.get(f"{first.name}_grad"):
         names = (
             f"`{each.name}{'_0`, `grad_xs_1`, ...' if each.many else '`'}"
             for each in gradient.outputs
@@ -54,7 +54,3 @@ def _attribute(attr: Attr) -> str:
     choices = ", ".join(f"`{choice}`" for choice in attr.choices)
     meaning = f"{attr.doc}: {choices}" if 0 < len(attr.choices) <= _MOST_CHOICES_SHOWN else attr.doc
     return f"| `{attr.name}` | {'run-time ' * attr.runtime}attribute | {default} | {meaning} |"
-
-
-if __name__ == "__main__":
-    PAGE.write_text(render())
