@@ -2,11 +2,20 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from itertools import accumulate
 
 import prometheus_client as prometheus
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    HistogramMetricFamily,
+    Metric,
+)
 from prometheus_client.registry import Collector
+from prometheus_client.utils import floatToGoString
 
 from kernelserve.runtime.engine import Engine
 
@@ -18,47 +27,43 @@ CONTENT_TYPE = b"text/plain; version=0.0.4; charset=utf-8"
 _SECONDS = [float(f"{digits}e{power}") for power in range(-5, 2) for digits in (1, 2.5, 5)]
 _BATCH_SIZES = [1 << power for power in range(8)]
 
-# They would add a series to each counter and histogram.
-prometheus.disable_created_metrics()  # type: ignore[no-untyped-call]
+
+class _Histogram:
+    def __init__(self, bounds: Sequence[float]) -> None:
+        self._bounds = bounds
+        self._counts = [0] * (len(bounds) + 1)
+        self._sum = 0.0
+
+    def observe(self, value: float) -> None:
+        self._counts[bisect_left(self._bounds, value)] += 1
+        self._sum += value
+
+    def add_to(self, family: HistogramMetricFamily, *labels: str) -> None:
+        bounds = [*map(floatToGoString, self._bounds), "+Inf"]
+        buckets = list(zip(bounds, accumulate(self._counts), strict=True))
+        family.add_metric(labels, buckets, self._sum)
 
 
 class Metrics(Collector):
+    """Only the event loop counts, so it needs none of the locks in the library's own metrics."""
+
     def __init__(self, engine: Engine, in_flight: InFlight, active: Callable[[], int]) -> None:
         self._engine = engine
         self._in_flight = in_flight
         self._active = active
-        self._registry = registry = prometheus.CollectorRegistry()
-        self._requests = prometheus.Counter(
-            "kernelserve_requests",
-            "Requests answered",
-            ["route", "target", "status"],
-            registry=registry,
-        )
-        self._errors = prometheus.Counter(
-            "kernelserve_errors", "Requests refused", ["code"], registry=registry
-        )
-        phases = prometheus.Histogram(
-            "kernelserve_phase_seconds",
-            "Time in each phase of a request that computed",
-            ["phase"],
-            buckets=_SECONDS,
-            registry=registry,
-        )
-        self._phases = [phases.labels(phase) for phase in PHASES]
-        self._batch_size = prometheus.Histogram(
-            "kernelserve_batch_size",
-            "Requests in the batch that a request ran in",
-            buckets=_BATCH_SIZES,
-            registry=registry,
-        )
-        registry.register(self)
-        prometheus.ProcessCollector(registry=registry)
+        self._requests = Counter[tuple[str, str, int]]()
+        self._errors = Counter[str]()
+        self._phases = [_Histogram(_SECONDS) for _ in PHASES]
+        self._batch_size = _Histogram(_BATCH_SIZES)
+        self._registry = prometheus.CollectorRegistry()
+        self._registry.register(self)
+        prometheus.ProcessCollector(registry=self._registry)
 
     def count_request(self, route: str, target: str, status: int) -> None:
-        self._requests.labels(route, target, status).inc()
+        self._requests[route, target, status] += 1
 
     def count_error(self, code: str) -> None:
-        self._errors.labels(code).inc()
+        self._errors[code] += 1
 
     def observe(self, phases: Sequence[int], batch_size: int) -> None:
         """For a request that computed. `phases` are in nanoseconds."""
@@ -70,6 +75,32 @@ class Metrics(Collector):
         return prometheus.generate_latest(self._registry)
 
     def collect(self) -> Iterator[Metric]:
+        yield from self._recorded()
+        yield from self._current()
+
+    def _recorded(self) -> list[Metric]:
+        requests = CounterMetricFamily(
+            "kernelserve_requests", "Requests answered", labels=["route", "target", "status"]
+        )
+        for (route, target, status), count in self._requests.items():
+            requests.add_metric([route, target, str(status)], count)
+        errors = CounterMetricFamily("kernelserve_errors", "Requests refused", labels=["code"])
+        for code, count in self._errors.items():
+            errors.add_metric([code], count)
+        phases = HistogramMetricFamily(
+            "kernelserve_phase_seconds",
+            "Time in each phase of a request that computed",
+            labels=["phase"],
+        )
+        for phase, histogram in zip(PHASES, self._phases, strict=True):
+            histogram.add_to(phases, phase)
+        batch_size = HistogramMetricFamily(
+            "kernelserve_batch_size", "Requests in the batch that a request ran in"
+        )
+        self._batch_size.add_to(batch_size)
+        return [requests, errors, phases, batch_size]
+
+    def _current(self) -> Iterator[Metric]:
         """What the service and the engine count for themselves, read when scraped."""
         engine = self._engine
         cache, store = engine.cache_stats(), engine.store_stats()
