@@ -13,10 +13,11 @@ from urllib.parse import quote
 import msgspec
 
 from ._errors import KernelserveError, ServerError, TensorNotFound, TooLarge, refusal
-from ._operands import LIST_INPUT, Inputs, plain_attributes
+from ._operands import Inputs, is_write, plain_attributes
 from ._program import Program
 from ._residents import Constant
 from ._results import Result, read_result
+from ._tables import LIST_INPUT
 from ._transport import Request, Transport
 from ._waits import Waiting
 from ._wire import pack, unpack
@@ -57,7 +58,7 @@ class Call:
         writes = False
         if attrs:
             fields["attrs"] = plain_attributes(op, attrs)
-            writes = bool(attrs.get("in_place"))
+            writes = is_write(op, attrs)
         return Call(path_of("ops", op), op, inputs, fields, writes, LIST_INPUT)
 
     @staticmethod

@@ -5,20 +5,28 @@ from __future__ import annotations
 import operator
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ._arrays import as_array, dtype_name
+from ._arrays import as_array, as_dtype, dtype_name, is_bare
 from ._gradients import OperatorsWithGradients
 from ._model_folder import write_model
-from ._operands import LIST_INPUT, Operand, entries, located, plain_attributes, sole_output
+from ._operands import (
+    Operand,
+    entries,
+    is_write,
+    located,
+    plain_attributes,
+    sole_output,
+    whole_dtype,
+)
 from ._residents import Constant, Variable
 from ._results import Result, SparseRows
 from ._symbols import Symbol
+from ._tables import LIST_INPUT
 from ._wire import pack
-
-_INDEX_INPUTS = ("ids", "lengths", "labels")
 
 _Key = tuple[int, str]  # a step's index and one of its outputs
 
@@ -86,20 +94,20 @@ class Program(OperatorsWithGradients[Symbol]):
         outputs: Sequence[str] | None = None,
     ) -> Symbol:
         """Adds a step. `outputs` is accepted so that code written for a client runs unchanged."""
-        step = _Step(op, {}, {})
-        for name, operand in inputs.items():
-            try:
-                if name == LIST_INPUT:
-                    step.inputs[name] = [self._operand(name, entry) for entry in entries(operand)]
-                elif operand is not None:
-                    step.inputs[name] = self._operand(name, operand)
-            except (TypeError, ValueError) as error:
-                raise located(error, op, name) from None
         attrs = attrs or {}
         symbolic = {name: self._use(each) for name, each in attrs.items() if type(each) is Symbol}
-        step.attrs = plain_attributes(op, {**attrs, **dict.fromkeys(symbolic)}) | symbolic
+        step = _Step(op, {}, plain_attributes(op, {**attrs, **dict.fromkeys(symbolic)}) | symbolic)
+        for name, operand in inputs.items():
+            whole = whole_dtype(op, name, step.attrs)
+            try:
+                if name == LIST_INPUT:
+                    step.inputs[name] = [self._operand(entry, whole) for entry in entries(operand)]
+                elif operand is not None:
+                    step.inputs[name] = self._operand(operand, whole)
+            except (TypeError, ValueError) as error:
+                raise located(error, op, name) from None
         self._steps.append(step)
-        self._writes |= bool(step.attrs.get("in_place"))
+        self._writes |= is_write(op, step.attrs)
         self._packed = None
         return Symbol(self._identity, len(self._steps) - 1)
 
@@ -156,7 +164,7 @@ class Program(OperatorsWithGradients[Symbol]):
         signature = {name: declared for name, declared in self._inputs.items() if declared}
         return {"signature": signature, "steps": steps, "outputs": list(self._outputs.values())}
 
-    def _operand(self, name: str, operand: Any) -> _Key | str | float:
+    def _operand(self, operand: Any, whole: str | None) -> _Key | str | float:
         if type(operand) in (float, int):
             return operand  # type: ignore[no-any-return]
         if isinstance(operand, Symbol):
@@ -164,10 +172,10 @@ class Program(OperatorsWithGradients[Symbol]):
         if isinstance(operand, Result):
             operand = sole_output(operand)
         if isinstance(operand, SparseRows):
-            rows, values = _resident(operand.rows, True), _resident(operand.values, False)
+            rows, values = _resident(operand.rows, "int64"), _resident(operand.values, whole)
             operand = SparseRows(rows, values, operand.height)
         else:
-            operand = _resident(operand, name in _INDEX_INPUTS)
+            operand = _resident(operand, whole)
         key = getattr(operand, "name", operand)
         if key not in self._captured_names:
             label = operand.name if isinstance(operand, Variable) else "weight"
@@ -195,9 +203,12 @@ class _Identity:
     """Tells one program's symbols from another's, without a cycle that would keep its weights."""
 
 
-def _resident(operand: Any, indices: bool) -> Constant | Variable:
+def _resident(operand: Any, whole: str | None) -> Constant | Variable:
     if isinstance(operand, Symbol):
         raise TypeError("sparse rows cannot be built from symbolic values; make them an input")
     if isinstance(operand, Constant | Variable):
         return operand
-    return Constant(as_array(operand, indices=indices))
+    if whole and is_bare(operand) and as_array(operand, indices=True).dtype.kind == "i":
+        with suppress(ValueError):
+            return Constant(as_dtype(operand, whole))
+    return Constant(as_array(operand))

@@ -1,4 +1,4 @@
-"""Imports point down, and never in a circle. Those for type checkers, or inside functions, count."""
+"""Imports point down, and never in a circle. Those for type checkers and in functions count."""
 
 import ast
 import graphlib

@@ -13,7 +13,11 @@ from kernelserve.ir.types import TensorType
 from kernelserve.passes.prune import prune
 from runtime.support import constant, ok, spec, step
 
-SIGNATURE = {"x": spec("batch", "seq", 6), "y": spec("seq", 6, dtype="bfloat16"), "z": spec("batch", 1)}
+SIGNATURE = {
+    "x": spec("batch", "seq", 6),
+    "y": spec("seq", 6, dtype="bfloat16"),
+    "z": spec("batch", 1),
+}
 FIRST, *LATER = [{"batch": 2, "seq": 5}, {"batch": 1, "seq": 1}, {"batch": 6, "seq": 3}]
 WEIGHTS = {"square": (6, 6), "row": (6,), "gates": (6, 24), "table": (9, 6)}
 
@@ -114,7 +118,9 @@ def test_a_program_is_inferred_and_computed_as_its_steps_are_alone(server, seed)
 
 def test_a_graph_prints_as_its_steps():
     steps = [
-        BoundStep("matmul", (("x", ("x",)), ("y", (1,))), (("activation", "relu"),), (("out", "h"),)),
+        BoundStep(
+            "matmul", (("x", ("x",)), ("y", (1,))), (("activation", "relu"),), (("out", "h"),)
+        ),
         BoundStep("concat", (("xs", ("h", "h")),), (), (("out", "twice"),)),
         BoundStep("reshape", (("x", ("twice",)),), (("shape", ("n", -1)),), (("out", "y"),)),
         BoundStep("exp", (("x", ("x",)),), (), (("out", "unused"),)),

@@ -11,7 +11,11 @@ LATE, EARLY = 1_700_000_000_123, 1_700_000_000_000
 CASES = {
     "subtract": ({"x": [LATE], "y": [EARLY]}, {}, [123]),
     "add": ({"x": [BIG, -BIG], "y": LATE}, {"activation": "relu"}, [BIG + LATE, 0]),
-    "multiply": ({"x": [3_000_000_001, BIG], "y": [3_000_000_001]}, {}, [3_000_000_001**2, 2**63 - 1]),
+    "multiply": (
+        {"x": [3_000_000_001, BIG], "y": [3_000_000_001]},
+        {},
+        [3_000_000_001**2, 2**63 - 1],
+    ),
     "divide": ({"x": [3 * BIG, 5, 7], "y": [3, 2, 2]}, {}, [BIG, 2, 4]),
     "maximum": ({"x": [BIG], "y": [BIG - 1]}, {}, [BIG]),
     "minimum": ({"x": [BIG + 1], "y": [BIG]}, {}, [BIG]),
@@ -51,7 +55,9 @@ def test_arrays_lists_and_numbers_are_exact_in_calls_and_programs(everywhere, ks
 
 def test_narrow_integers_and_bools_add_up_exactly(everywhere):
     pixels = np.full(150_529, 201, np.uint8)
-    everywhere.gives("reduce_sum", {"x": pixels}, {"out_dtype": "int32"}, out=np.int32(150_529 * 201))
+    everywhere.gives(
+        "reduce_sum", {"x": pixels}, {"out_dtype": "int32"}, out=np.int32(150_529 * 201)
+    )
     flags = np.ones(2**24 + 1, bool)
     everywhere.gives("reduce_sum", {"x": flags}, {"out_dtype": "int64"}, out=np.int64(2**24 + 1))
     x, y = np.full((1, 4097), 251, np.uint8), np.full((4097, 1), 253, np.uint8)

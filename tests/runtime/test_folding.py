@@ -48,7 +48,9 @@ def test_one_plan_keeps_apart_other_weights_scales_and_steps(cold):
         for weight in weights:
             for scale in 0.5, 2:
                 for axes in (1, 0), (0, 1):
-                    y = product(cold, constant(cold, weight), scale=scale, axes=axes)["outputs"]["y"]
+                    y = product(cold, constant(cold, weight), scale=scale, axes=axes)["outputs"][
+                        "y"
+                    ]
                     assert_array_equal(y, X @ weight.transpose(axes) * scale)
     assert cache(cold)["entries"] == 2
 

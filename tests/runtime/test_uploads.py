@@ -39,7 +39,9 @@ def test_a_program_is_stored_described_called_and_deleted(server):
 
 def test_the_name_follows_the_content_and_not_its_spelling(server):
     respelt = dict(reversed(PROGRAM.items())) | {"signature": {"x": spec("batch", 2, dtype="f32")}}
-    as_json = server.request("POST", "/v1/models", json.dumps(respelt).encode(), {"Content-Type": None})
+    as_json = server.request(
+        "POST", "/v1/models", json.dumps(respelt).encode(), {"Content-Type": None}
+    )
     assert f"/v1/models/{ok(as_json)['name']}" == upload(server, PROGRAM)
     assert upload(server, PROGRAM | {"outputs": ["y"]}) != upload(server, PROGRAM)
 

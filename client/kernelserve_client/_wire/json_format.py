@@ -57,7 +57,7 @@ def load_json(body: bytes | bytearray | memoryview) -> Any:
 
 
 def _encodable(value: object, lifted: list[Tensor]) -> Any:
-    if value is None or isinstance(value, str | bool):
+    if value is None or isinstance(value, str | bool | msgspec.Raw):
         return value
     if isinstance(value, int):
         return int(value)  # msgspec refuses subclasses

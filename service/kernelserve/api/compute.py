@@ -4,50 +4,55 @@ from __future__ import annotations
 
 from functools import partial
 from time import perf_counter_ns
-from typing import Any
 
 import msgspec
 
 from kernelserve import wire
-from kernelserve.errors import ServiceError, unknown_name
+from kernelserve.errors import ServiceError
 from kernelserve.formats import requests
 from kernelserve.formats.program import Program
 from kernelserve.messages import Call, ModelRun, Result
-from kernelserve.ops import OPERATORS
+from kernelserve.ops import find_operator
 
 from . import encoding
 from .metrics import PHASES
-from .request import Exchange, Header, Reply
+from .request import Header, Reply, Request
 
 _TIMING_KEYS = tuple(f"{phase}_us" for phase in PHASES)
 _SERVER_TIMING = ", ".join(f"{phase};dur=%.6f" for phase in PHASES).encode()
+_LAST_NULLS = b"\xc0\xa6timing\xc0"  # in msgpack: in place of the kernels, and of the timing
 
 
-async def call_operator(exchange: Exchange, op: str) -> Reply:
-    if op not in OPERATORS:
-        raise unknown_name("operator_not_found", "operator", op, OPERATORS)
-    exchange.target = op
-    return await _answer(exchange, await exchange.read(partial(requests.read_call, op)))
+async def call_operator(request: Request, op: str) -> Reply:
+    request.target = find_operator(op).name
+    return await _answer(request, await request.read(partial(requests.read_call, op)))
 
 
-async def run_program(exchange: Exchange) -> Reply:
-    read = partial(requests.read_run, exchange.service.settings)
-    return await _answer(exchange, await exchange.read(read))
+async def run_program(request: Request) -> Reply:
+    read = partial(requests.read_run, request.service.settings)
+    return await _answer(request, await request.read(read))
 
 
-async def run_model(exchange: Exchange, name: str) -> Reply:
-    if name not in exchange.service.models:
-        raise unknown_name("model_not_found", "model", name, exchange.service.models)
-    exchange.target = name
-    return await _answer(exchange, await exchange.read(partial(requests.read_model_run, name)))
+async def run_model(request: Request, name: str) -> Reply:
+    if name.startswith(wire.CONSTANT_PREFIX):
+        # Found later, since the retry of a write is answered even if its program has been evicted.
+        request.target = "upload"
+    else:
+        request.target = request.service.engine.model(name)["name"]
+    return await _answer(request, await request.read(partial(requests.read_model_run, name)))
 
 
-async def _answer(exchange: Exchange, request: Call | Program | ModelRun) -> Reply:
-    caller = exchange.caller()
+async def upload_model(request: Request) -> Reply:
+    program = await request.read(partial(requests.read_run, request.service.settings))
+    return request.reply(await request.service.engine.upload(program, request.caller()))
+
+
+async def _answer(request: Request, work: Call | Program | ModelRun) -> Reply:
+    caller = request.caller()
     decoded = perf_counter_ns()
-    result = await exchange.service.engine.execute(request, caller)
+    result = await request.service.engine.execute(work, caller)
     try:
-        return await _encode(exchange, result, decoded)
+        return await _encode(request, result, decoded)
     except MemoryError:
         if not result.wrote:
             raise
@@ -56,25 +61,23 @@ async def _answer(exchange: Exchange, request: Call | Program | ModelRun) -> Rep
     raise ServiceError("already_applied", message, variables=result.variables)
 
 
-async def _encode(exchange: Exchange, result: Result, decoded: int) -> Reply:
+async def _encode(request: Request, result: Result, decoded: int) -> Reply:
     executed = perf_counter_ns()
-    document: dict[str, Any] = {
-        "outputs": result.outputs,
-        "kernels": msgspec.to_builtins(result.kernels),
-    }
-    if result.variables:
-        document["variables"] = result.variables
+    stamps = {"variables": result.variables} if result.variables else {}
     # The timing covers the encoding, so it is encoded last, in place of this null.
-    document["timing"] = None
-    if exchange.reply_as is encoding.MSGPACK:
-        buffers = wire.pack(document)
-        timing, header = close_timing(exchange, result, decoded, executed)
-        buffers[-1] = bytes(buffers[-1][:-1]) + msgspec.msgpack.encode(timing)
+    if request.reply_as is encoding.MSGPACK:
+        buffers = wire.pack({"outputs": result.outputs, **stamps, "kernels": None, "timing": None})
+        kernels = msgspec.msgpack.encode(result.kernels)
+        timing, header = close_timing(request, result, decoded, executed)
+        start = buffers[-1][: -len(_LAST_NULLS)]
+        buffers[-1] = b"".join((start, kernels, _LAST_NULLS[1:-1], msgspec.msgpack.encode(timing)))
     else:
+        reports = msgspec.Raw(msgspec.json.encode(result.kernels))
+        document = {"outputs": result.outputs, "kernels": reports, **stamps, "timing": None}
         text = await encoding.dump_json(document, result.outputs.values())
-        timing, header = close_timing(exchange, result, decoded, executed)
+        timing, header = close_timing(request, result, decoded, executed)
         buffers = finish_json(text, timing)
-    return Reply(exchange.reply_as, buffers, header)
+    return Reply(request.reply_as, buffers, header)
 
 
 def finish_json(pieces: list[encoding.Body], last_value: object) -> list[encoding.Body]:
@@ -84,19 +87,19 @@ def finish_json(pieces: list[encoding.Body], last_value: object) -> list[encodin
 
 
 def close_timing(
-    exchange: Exchange, result: Result, decoded: int, executed: int
+    request: Request, result: Result, decoded: int, executed: int
 ) -> tuple[dict[str, float], Header]:
     """Stop the clock. Each phase starts where the last one ended, so they add up to the total."""
     prepare, compute = int(result.prepare_us * 1e3 + 0.5), int(result.compute_us * 1e3 + 0.5)
     parts = (
-        exchange.received - exchange.started,
-        decoded - exchange.received,
+        request.received - request.started,
+        decoded - request.received,
         max(executed - decoded - prepare - compute, 0),
         prepare,
         compute,
         perf_counter_ns() - executed,
     )
-    exchange.phases = phases = (*parts, sum(parts))
-    exchange.batch_size = result.batch_size
+    request.phases = phases = (*parts, sum(parts))
+    request.batch_size = result.batch_size
     timing = {key: phase / 1e3 for key, phase in zip(_TIMING_KEYS, phases, strict=True)}
     return timing, (b"server-timing", _SERVER_TIMING % tuple([phase / 1e6 for phase in phases]))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from kernelserve.errors import unknown_name
 from kernelserve.ir.operator import Operator
 
 from . import (
@@ -34,6 +35,12 @@ _FAMILIES = (
     quantization,
 )
 OPERATORS: dict[str, Operator] = {op.name: op for family in _FAMILIES for op in family.OPERATORS}
+
+
+def find_operator(name: str) -> Operator:
+    if operator := OPERATORS.get(name):
+        return operator
+    raise unknown_name("operator_not_found", "operator", name, OPERATORS)
 
 
 def describe(operator: Operator) -> dict[str, Any]:

@@ -20,7 +20,7 @@ from kernelserve.ir.types import TensorType
 from kernelserve.lowering.planner import Prepared, Sizes
 from kernelserve.lowering.slots import Slot
 from kernelserve.messages import Call
-from kernelserve.ops import OPERATORS
+from kernelserve.ops import find_operator
 from kernelserve.settings import Settings
 from kernelserve.state.store import Store, Stored, Variable, not_found
 from kernelserve.wire import Ref, Sparse, Tensor, TensorSpec, brief
@@ -288,12 +288,6 @@ def _parse_attrs(
         elif (parsed := attributes.parse(attr, value)) != attr.default:
             fixed[name] = parsed
     return fixed, runtime
-
-
-def find_operator(name: str) -> Operator:
-    if operator := OPERATORS.get(name):
-        return operator
-    raise unknown_name("operator_not_found", "operator", name, OPERATORS)
 
 
 def _own_names(operator: Operator, outputs: list[str] | None) -> tuple[tuple[str, str], ...] | None:

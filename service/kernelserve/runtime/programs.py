@@ -23,13 +23,13 @@ from kernelserve.formats.steps import (
 from kernelserve.ir import sizes
 from kernelserve.ir.types import TensorType
 from kernelserve.lowering.planner import Prepared
-from kernelserve.ops import OPERATORS
+from kernelserve.ops import OPERATORS, find_operator
 from kernelserve.passes.fold import find_folds
 from kernelserve.passes.prune import prune
 from kernelserve.wire import Ref, Sparse, Tensor, TensorSpec, brief
 
 from . import literals
-from .binding import Binding, Bound, find_operator
+from .binding import Binding, Bound
 from .key import ProgramKey
 
 # A longer value that is written in a step is not folded, since each call would compare all of it.
