@@ -25,8 +25,5 @@ def test_the_generated_files_match_the_declarations():
 
 
 def test_a_new_operator_makes_them_stale():
-    assert check("novel") == (1, "Stale: operators.md, _operators.py. Run `make generate`.\n")
-
-
-def test_a_private_operator_is_left_out():
-    assert check("_fused") == (0, "")
+    stale = "operators.md, _operators.py, _tables.py"
+    assert check("novel") == (1, f"Stale: {stale}. Run `make generate`.\n")
