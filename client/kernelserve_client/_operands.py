@@ -13,14 +13,14 @@ from ._arrays import as_list, as_tensor, dtype_name, is_bare
 from ._residents import Constant, Variable
 from ._results import Result, SparseRows
 from ._symbols import Symbol
+from ._tables import EXACT, INDEX_INPUTS, WRITE_FLAGS
 from ._values import Ref, Sparse, TensorSpec
+from ._wire import WireError, parse_dtype
 
 Operand: TypeAlias = (
     ArrayLike | Constant | Variable | SparseRows | Result | Symbol | TensorSpec | Sequence[Any]
 )
 
-# Every other list is one tensor's numbers.
-LIST_INPUT = "xs"
 _SCALARS = frozenset({bool, int, float, str})
 
 
@@ -99,6 +99,23 @@ def sole_output(result: Result) -> Any:
 def located(error: Exception, place: str, name: str) -> Exception:
     """The same complaint, with the operator and the input in front."""
     return (TypeError if isinstance(error, TypeError) else ValueError)(f"{place}: {name}: {error}")
+
+
+def is_write(op: str, attrs: Mapping[str, Any]) -> bool:
+    return op in WRITE_FLAGS and bool(attrs.get(WRITE_FLAGS[op]))
+
+
+def whole_dtype(op: str, name: str, attrs: Mapping[str, Any]) -> str | None:
+    """The server's rule for an input's bare numbers: the dtype they get if all are whole."""
+    if name in INDEX_INPUTS:
+        return "int64"
+    try:
+        wanted, _ = parse_dtype(attrs.get("dtype") or attrs.get("out_dtype"))
+    except WireError:  # there is none, or the server will refuse it
+        return None
+    if op not in EXACT or "int" not in wanted:
+        return None
+    return wanted if EXACT[op] == "moves" else "int64"
 
 
 def plain_attributes(op: str, attrs: Mapping[str, Any]) -> dict[str, Any]:

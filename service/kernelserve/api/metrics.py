@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate
-from typing import TYPE_CHECKING
 
 import prometheus_client as prometheus
 from prometheus_client.core import (
@@ -18,9 +17,9 @@ from prometheus_client.core import (
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
-if TYPE_CHECKING:
-    from .request import Exchange
-    from .service import Service
+from kernelserve.runtime.engine import Engine
+
+from .in_flight import InFlight
 
 PHASES = ("receive", "decode", "queue", "prepare", "compute", "encode", "total")
 CONTENT_TYPE = b"text/plain; version=0.0.4; charset=utf-8"
@@ -48,8 +47,10 @@ class _Histogram:
 class Metrics(Collector):
     """Only the event loop counts, so it needs none of the locks in the library's own metrics."""
 
-    def __init__(self, service: Service) -> None:
-        self._service = service
+    def __init__(self, engine: Engine, in_flight: InFlight, active: Callable[[], int]) -> None:
+        self._engine = engine
+        self._in_flight = in_flight
+        self._active = active
         self._requests = Counter[tuple[str, str, int]]()
         self._errors = Counter[str]()
         self._phases = [_Histogram(_SECONDS) for _ in PHASES]
@@ -58,14 +59,17 @@ class Metrics(Collector):
         self._registry.register(self)
         prometheus.ProcessCollector(registry=self._registry)
 
-    def record(self, exchange: Exchange) -> None:
-        self._requests[exchange.route, exchange.target, exchange.status] += 1
-        if exchange.error:
-            self._errors[exchange.error.code] += 1
-        elif exchange.phases:
-            for histogram, nanoseconds in zip(self._phases, exchange.phases, strict=True):
-                histogram.observe(nanoseconds / 1e9)
-            self._batch_size.observe(exchange.batch_size)
+    def count_request(self, route: str, target: str, status: int) -> None:
+        self._requests[route, target, status] += 1
+
+    def count_error(self, code: str) -> None:
+        self._errors[code] += 1
+
+    def observe(self, phases: Sequence[int], batch_size: int) -> None:
+        """For a request that computed. `phases` are in nanoseconds."""
+        for histogram, nanoseconds in zip(self._phases, phases, strict=True):
+            histogram.observe(nanoseconds / 1e9)
+        self._batch_size.observe(batch_size)
 
     def render(self) -> bytes:
         return prometheus.generate_latest(self._registry)
@@ -98,12 +102,12 @@ class Metrics(Collector):
 
     def _current(self) -> Iterator[Metric]:
         """What the service and the engine count for themselves, read when scraped."""
-        service, engine = self._service, self._service.engine
+        engine = self._engine
         cache, store = engine.cache_stats(), engine.store_stats()
         gauges: dict[str, tuple[str, float]] = {
             "queue_depth": ("Requests waiting for the compute thread", engine.queue_depth),
-            "requests_in_flight": ("Requests being served, this one included", service.active),
-            "in_flight_bytes": ("Bodies and replies held", service.in_flight.total),
+            "requests_in_flight": ("Requests being served, this one included", self._active()),
+            "in_flight_bytes": ("Bodies and replies held", self._in_flight.total),
             "cache_entries": ("Plans in the cache", cache["entries"]),
             "cache_bytes": ("Memory of the cached plans", cache["bytes"]),
             "packed_bytes": ("Memory of the packed weights", cache["packed_bytes"]),

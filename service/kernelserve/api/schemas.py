@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import json
 from typing import Any
 
+from kernelserve.formats.program import Program
 from kernelserve.ir.operator import Operator
 from kernelserve.ir.schema import Attr, Input
 from kernelserve.wire import ITEM_SIZES, NON_FINITE
@@ -67,6 +69,24 @@ _V2_TENSOR = {
 }
 _TIMING = record({f"{phase}_us": _NUMBER for phase in PHASES}, "total_us")
 
+
+def _program_schemas() -> dict[str, Schema]:
+    """From pydantic, with the schemas of the wire's values in place of its marks."""
+    marked = {
+        "Value": named("Value"),
+        "StepInput": _either(STRING, _list(_either(STRING, named("Value"))), named("Value")),
+        "DType": _DTYPE,
+        "Dimension": _either(_SIZE, STRING),
+    }
+
+    def unmark(node: Schema) -> Schema:
+        return marked.get(node.pop("x-schema", ""), {}) | node
+
+    program = Program.model_json_schema(ref_template=named("{model}")["$ref"])
+    program = json.loads(json.dumps(program), object_hook=unmark)
+    return {**program.pop("$defs"), "Program": program}
+
+
 COMPONENTS: dict[str, Schema] = {
     "Tensor": record({"dtype": _DTYPE, "shape": _list(_SIZE), "data": _ELEMENTS}, "dtype", "data")
     | {"description": "Row-major. In msgpack, data may be little-endian binary."},
@@ -78,24 +98,7 @@ COMPONENTS: dict[str, Schema] = {
     )
     | {"description": "Some rows of a tensor with `height` rows. Duplicates add up."},
     "Value": _either(*_DENSE, named("Sparse")),
-    "Step": _closed(
-        {
-            "op": STRING,
-            "inputs": _map(_either(STRING, _list(STRING), named("Value"))),
-            "attrs": {"type": "object"},
-            "outputs": _map(STRING),
-        },
-        "op",
-    ),
-    "Program": _closed(
-        {
-            "inputs": _map(named("Value")),
-            "steps": _list(named("Step")),
-            "outputs": _list(STRING),
-            "signature": _map(_closed({"dtype": _DTYPE, "shape": _DIMS}, "dtype", "shape")),
-        },
-        *("steps", "outputs"),
-    ),
+    **_program_schemas(),
     "ModelRun": _closed({"inputs": _map(named("Value")), "outputs": _list(STRING)}, "inputs"),
     "Warmup": _closed({"plans": _list({"type": "object"})}, "plans"),
     "Result": record(

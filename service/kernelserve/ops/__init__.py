@@ -6,6 +6,7 @@ import importlib
 import pkgutil
 from typing import Any
 
+from kernelserve.errors import unknown_name
 from kernelserve.ir.operator import Operator
 
 _FAMILIES = [
@@ -15,6 +16,12 @@ ALL_OPERATORS: dict[str, Operator] = {
     op.name: op for family in _FAMILIES for op in getattr(family, "OPERATORS", ())
 }
 OPERATORS = {name: op for name, op in ALL_OPERATORS.items() if not op.private}
+
+
+def find_operator(name: str) -> Operator:
+    if operator := OPERATORS.get(name):
+        return operator
+    raise unknown_name("operator_not_found", "operator", name, OPERATORS)
 
 
 def describe(operator: Operator) -> dict[str, Any]:
