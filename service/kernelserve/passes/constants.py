@@ -45,7 +45,8 @@ class Evaluator:
         return self._results[key]
 
     def _compute(self, node: Node) -> dict[str, Value]:
-        inputs = {value: (feed,) for feed, value in enumerate(dict.fromkeys(node.reads()))}
+        sources = enumerate(dict.fromkeys(node.reads()))
+        inputs: dict[Value, tuple[int, ...]] = {value: (feed,) for feed, value in sources}
         tensors = [value.constant for value in inputs if value.constant]
         feeds = [Slot(each.dtype, each.shape, feed) for feed, each in enumerate(tensors)]
         graph = Graph(inputs, [node], dict(node.outputs))
