@@ -16,6 +16,8 @@ using namespace formula;
 
 constexpr Index kScratch = Broadcast::kScratch;
 
+bool is_slow(Function function) { return function == Function::fmod || function == Function::mod; }
+
 template <class T>
 class Map final : public Kernel {
  public:
@@ -37,7 +39,10 @@ class Map final : public Kernel {
     scratches_ = schedule.scratches;
     cost_ = (inputs() + literals_.size()) * kCostPerElement / 2;
     for (const auto& [function, operands] : instructions_) {
-      cost_ += kIsExact<T> || operands.size() == 1 ? 4 * kCostPerElement : kCostPerElement / 2;
+      const bool is_quick = !kIsExact<T> && operands.size() > 1;
+      cost_ += is_slow(function) ? 32 * kCostPerElement
+               : is_quick        ? kCostPerElement / 2
+                                 : 4 * kCostPerElement;
     }
     bool any_spread = false, any_same = false;
     for (int input = 0; input < inputs(); ++input) {

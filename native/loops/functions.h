@@ -13,12 +13,15 @@
   F(exp, 1) F(log, 1) F(sqrt, 1)
 
 #define KERNELSERVE_SHARED_FUNCTIONS(F) \
-  F(identity, 1) F(relu, 1) F(round, 1) \
+  F(identity, 1) F(relu, 1) F(round, 1) F(floor, 1) F(ceil, 1) F(abs, 1) F(sign, 1) \
   F(add, 2) F(subtract, 2) F(multiply, 2) F(divide, 2) F(maximum, 2) F(minimum, 2) \
-  F(greater, 2) F(keep, 2)
+  F(truncating_divide, 2) F(fmod, 2) F(mod, 2) \
+  F(equal, 2) F(less, 2) F(less_equal, 2) F(greater, 2) F(is_nan, 1) F(is_inf, 1) \
+  F(keep, 2) F(where, 3)
 
 #define KERNELSERVE_INTEGER_FUNCTIONS(F) \
-  F(wrapping_add, 2)
+  F(wrapping_add, 2) F(wrapping_subtract, 2) F(wrapping_multiply, 2) \
+  F(wrap_int8, 1) F(wrap_uint8, 1) F(wrap_int32, 1)
 
 #define KERNELSERVE_FUNCTIONS(F) \
   KERNELSERVE_REAL_FUNCTIONS(F) KERNELSERVE_SHARED_FUNCTIONS(F) KERNELSERVE_INTEGER_FUNCTIONS(F)

@@ -16,6 +16,14 @@ inline Bits size_of(Int64 x) { return x < 0 ? -Bits(x) : Bits(x); }
 inline Int64 identity(Int64 x) { return x; }
 inline Int64 relu(Int64 x) { return x < 0 ? 0 : x; }
 inline Int64 round(Int64 x) { return x; }
+inline Int64 floor(Int64 x) { return x; }
+inline Int64 ceil(Int64 x) { return x; }
+inline Int64 abs(Int64 x) { return size_of(x) - (size_of(x) >> 63); }
+inline Int64 sign(Int64 x) { return x > 0 ? 1 : x < 0 ? -1 : 0; }
+
+inline Int64 wrap_int8(Int64 x) { return static_cast<std::int8_t>(x); }
+inline Int64 wrap_uint8(Int64 x) { return static_cast<std::uint8_t>(x); }
+inline Int64 wrap_int32(Int64 x) { return static_cast<std::int32_t>(x); }
 
 inline Int64 wrapping_add(Int64 x, Int64 y) { return Bits(x) + Bits(y); }
 inline Int64 wrapping_subtract(Int64 x, Int64 y) { return Bits(x) - Bits(y); }
@@ -51,11 +59,28 @@ inline Int64 divide(Int64 x, Int64 y) {
   return (x ^ y) < 0 ? -nearest : nearest - (nearest >> 63);
 }
 
+// These three follow NumPy: dividing by zero gives zero, and INT64_MIN / -1 wraps.
+inline Int64 truncating_divide(Int64 x, Int64 y) {
+  return y == 0 ? 0 : y == -1 ? wrapping_subtract(0, x) : x / y;
+}
+inline Int64 fmod(Int64 x, Int64 y) { return y == 0 || y == -1 ? 0 : x % y; }
+inline Int64 mod(Int64 x, Int64 y) {
+  const Int64 rest = fmod(x, y);
+  return rest != 0 && (rest ^ y) < 0 ? rest + y : rest;
+}
+
 inline Int64 maximum(Int64 x, Int64 y) { return x > y ? x : y; }
 inline Int64 minimum(Int64 x, Int64 y) { return x < y ? x : y; }
 
+inline Int64 equal(Int64 x, Int64 y) { return x == y; }
+inline Int64 less(Int64 x, Int64 y) { return x < y; }
+inline Int64 less_equal(Int64 x, Int64 y) { return x <= y; }
 inline Int64 greater(Int64 x, Int64 y) { return x > y; }
+inline Int64 is_nan(Int64) { return 0; }
+inline Int64 is_inf(Int64) { return 0; }
+
 inline Int64 keep(Int64 x, Int64 y) { return y != 0 ? x : 0; }
+inline Int64 where(Int64 condition, Int64 x, Int64 y) { return condition != 0 ? x : y; }
 
 }  // namespace integer
 }  // namespace

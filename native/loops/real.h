@@ -25,6 +25,10 @@ inline float exp(float x) { return exponential(x); }
 inline float log(float x) { return logarithm(x); }
 inline float sqrt(float x) { return __builtin_sqrtf(x); }
 inline float round(float x) { return __builtin_rintf(x); }  // to nearest even
+inline float floor(float x) { return __builtin_floorf(x); }
+inline float ceil(float x) { return __builtin_ceilf(x); }
+inline float abs(float x) { return magnitude(x); }
+inline float sign(float x) { return x > 0 ? 1 : x < 0 ? -1 : x; }
 
 inline float add(float x, float y) { return x + y; }
 inline float subtract(float x, float y) { return x - y; }
@@ -32,10 +36,24 @@ inline float multiply(float x, float y) { return x * y; }
 inline float divide(float x, float y) { return x / y; }
 inline float maximum(float x, float y) { return (x > y) | (x != x) ? x : y; }
 inline float minimum(float x, float y) { return (x < y) | (x != x) ? x : y; }
+inline float truncating_divide(float x, float y) { return __builtin_truncf(x / y); }
+// The remainder with the sign of x, as in C, and with that of y, as in Python.
+inline float fmod(float x, float y) { return __builtin_fmodf(x, y); }
+inline float mod(float x, float y) {
+  const float rest = fmod(x, y);
+  return rest == 0 ? __builtin_copysignf(0, y) : (rest < 0) == (y < 0) ? rest : rest + y;
+}
 
+inline float equal(float x, float y) { return x == y ? 1.0f : 0.0f; }
+inline float less(float x, float y) { return x < y ? 1.0f : 0.0f; }
+inline float less_equal(float x, float y) { return x <= y ? 1.0f : 0.0f; }
 inline float greater(float x, float y) { return x > y ? 1.0f : 0.0f; }
+inline float is_nan(float x) { return x != x ? 1.0f : 0.0f; }
+inline float is_inf(float x) { return equal(magnitude(x), kInfinity); }
+
 // Zero where y is, even if x is NaN.
 inline float keep(float x, float y) { return y != 0 ? x : 0.0f; }
+inline float where(float condition, float x, float y) { return condition != 0 ? x : y; }
 
 }  // namespace real
 }  // namespace

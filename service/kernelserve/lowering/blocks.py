@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import groupby
 from typing import NamedTuple, overload
 
 from kernelserve import _native
 from kernelserve.ir.shapes import Concrete, padded, strides_of
-from kernelserve.wire import ITEM_SIZES
+from kernelserve.wire import FLOAT_DTYPES, ITEM_SIZES
 
 from .builder import PlanBuilder
 from .cost import ELEMENT_WORK, ROW_WORK
-from .formula import Expression, evaluate, of
+from .formula import Expression, apply, evaluate, of
 from .slots import Slot
 
 
@@ -71,6 +72,20 @@ def transpose(builder: PlanBuilder, x: Slot, axes: Sequence[int]) -> Slot:
     strides = strides_of(x.shape)
     place = Placement(shape, 0, tuple(strides[axis] for axis in axes), 0, strides_of(shape))
     return copy(builder, [(x, place)], x.dtype, shape)
+
+
+def where(
+    builder: PlanBuilder, condition: Slot, x: Slot, y: Slot, shape: Concrete, dtype: str
+) -> Slot:
+    """As numpy.where, of `x` and `y` cast to `dtype`. No element loses a digit."""
+    x, y = cast(builder, x, dtype), cast(builder, y, dtype)
+    if dtype == "float64":  # moved as bits, since formulas would round it
+        bits = where(
+            builder, condition, replace(x, dtype="int64"), replace(y, dtype="int64"), shape, "int64"
+        )
+        return replace(bits, dtype=dtype)
+    chosen = apply("where", cast(builder, condition, "bool"), x, y)
+    return evaluate(builder, chosen, shape, dtype, exact=dtype not in FLOAT_DTYPES)
 
 
 def sum_axes(builder: PlanBuilder, x: Slot, axes: Collection[int], *, exact: bool = False) -> Slot:

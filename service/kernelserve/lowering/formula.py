@@ -15,6 +15,9 @@ from .slots import Slot
 
 Expression: TypeAlias = "Formula | Slot | float"
 
+# How many additions these take as long as.
+_SLOW = {"fmod": 512, "mod": 512, "truncating_divide": 32}
+
 
 class Formula:
     """Operands, and names of functions (native/loops/functions.h) that apply to all before them.
@@ -64,6 +67,11 @@ def apply(function: str | None, *operands: Expression) -> Formula:
     return Formula((*operands, function))
 
 
+def wrapped(value: Expression, dtype: str) -> Formula:
+    """An exact value brought into an integer `dtype`'s range as ndarray.astype does it."""
+    return apply(None if dtype == "int64" else f"wrap_{dtype}", value)
+
+
 def evaluate(
     builder: PlanBuilder,
     value: Expression,
@@ -89,10 +97,9 @@ def evaluate(
     dtypes = tuple(slot.dtype for slot in inputs)
     shapes = tuple((1,) * (out.rank - slot.rank) + slot.shape for slot in inputs)
     build = partial(_native.map, instructions, integers, exact, dtypes, shapes, out.shape, dtype)
-    terms = 1 + sum(len(operands) for _, operands in instructions)
-    builder.emit(
-        build, inputs, [out], work=out.size * terms * ELEMENT_WORK * (8 if exact else 1) // 2
-    )
+    passes = (1 + sum(len(operands) for _, operands in instructions)) * (8 if exact else 1)
+    passes += sum(_SLOW.get(function, 0) for function, _ in instructions)
+    builder.emit(build, inputs, [out], work=out.size * passes * ELEMENT_WORK // 2)
     return out
 
 
