@@ -69,6 +69,8 @@ void bind_kernels(py::module_& module) {
   module.def("check_rows", make_check_rows);
   module.def("reduce", make_reduce);
   module.def("wide_sum", make_wide_sum);
+  module.def("find", make_find);
+  module.def("cumsum", make_cumsum);
   module.def("softmax", make_softmax);
   module.def("layer_norm", make_layer_norm);
   module.def("layer_norm_grad", make_layer_norm_grad);

@@ -59,6 +59,11 @@ KernelPtr make_reduce(Function function, Index outer, Index axis, Index inner, D
                       bool exact);
 // The same for a sum of int64s, which saturates only if the total does not fit.
 KernelPtr make_wide_sum(Index outer, Index axis, Index inner);
+// [outer, axis, inner] and its [outer, inner] maxima or minima from make_reduce -> int64 places.
+KernelPtr make_find(Index outer, Index axis, Index inner, DType dtype, bool last);
+// Running sums along [outer, axis, inner], of float32 or, wrapping, of int64.
+KernelPtr make_cumsum(Index outer, Index axis, Index inner, DType dtype, bool exclusive,
+                      bool reverse);
 KernelPtr make_softmax(Index rows, Index columns, DType dtype, DType out, bool logarithm);
 
 // x, scale?, bias? -> out?, mean?, variance?

@@ -16,8 +16,8 @@
 namespace kernelserve {
 
 extern const Loops KERNELSERVE_LOOPS = {KERNELSERVE_NAME(KERNELSERVE_LOOPS),
-                                        {convert, apply, shuffle, real_reduction},
-                                        {convert_integers, apply, shuffle, integer_reduction},
+                                        {convert, apply, shuffle, real_reduction, find},
+                                        {convert_integers, apply, shuffle, integer_reduction, find},
                                         convert,
                                         unary,
                                         binary,

@@ -88,6 +88,10 @@ struct NumberLoops {
   void (*shuffle)(const T* source, const Shuffle* shuffles, Index count, T* out);
   // Null for a function that cannot reduce.
   Reducer<T> (*reduction)(Function function);
+  // Notes the first or last row that holds each column's extreme. `found` starts as -1, and the
+  // rows come in order, a few at a time.
+  void (*find)(const T* x, Index first_row, Index rows, Index columns, const T* extremes, bool last,
+               Int64* found);
 };
 
 struct Loops {

@@ -1,4 +1,5 @@
-// Reduces the rows of matrices into one row each. Part of loops.cpp.
+// Reduces the rows of matrices into one row each, and finds where an extreme came from.
+// Part of loops.cpp.
 #pragma once
 
 #include "loops/rows.h"
@@ -37,6 +38,14 @@ KERNELSERVE_INLINE void merge_rows(const T* x, Index rows, Index columns, T* out
 
 template <class T, T (*kMerge)(T, T)>
 [[gnu::flatten]] void reduce_with(const T* x, Index matrices, Index rows, Index columns, T* out) {
+  constexpr Index kShort = 64;
+  if (columns == 1 && rows <= kShort) {  // each lane takes a matrix
+    each(matrices, [=](Index i) { out[i] = x[i * rows]; });
+    for (Index row = 1; row < rows; ++row) {
+      each(matrices, [=](Index i) { out[i] = kMerge(out[i], x[i * rows + row]); });
+    }
+    return;
+  }
   for (Index matrix = 0; matrix < matrices; ++matrix) {
     merge_rows(x + matrix * rows * columns, rows, columns, out + matrix * columns,
                [](T a, T b) { return kMerge(a, b); });
@@ -51,12 +60,63 @@ void reduce_sums(const float* x, Index matrices, Index rows, Index columns, floa
 
 Reducer<float> real_reduction(Function function) {
   if (function == Function::add) return reduce_sums;
+  if (function == Function::multiply) return reduce_with<float, real::multiply>;
+  if (function == Function::maximum) return reduce_with<float, real::maximum>;
+  if (function == Function::minimum) return reduce_with<float, real::minimum>;
   return nullptr;
 }
 
 Reducer<Int64> integer_reduction(Function function) {
   if (function == Function::wrapping_add) return reduce_with<Int64, integer::wrapping_add>;
+  if (function == Function::wrapping_multiply)
+    return reduce_with<Int64, integer::wrapping_multiply>;
+  if (function == Function::multiply) return reduce_with<Int64, integer::multiply>;
+  if (function == Function::maximum) return reduce_with<Int64, integer::maximum>;
+  if (function == Function::minimum) return reduce_with<Int64, integer::minimum>;
   return nullptr;
+}
+
+// If there is a NaN, it is the extreme.
+template <class T>
+KERNELSERVE_INLINE bool is_extreme(T x, T extreme) {
+  return (x == extreme) | (x != x);
+}
+
+// The first or last place of the extreme, or -1.
+template <class T>
+KERNELSERVE_INLINE int place_of(const T* x, int count, T extreme, bool last) {
+  int place = last ? -1 : count;
+  if (last) {
+    for (int i = 0; i < count; ++i) {
+      const int here = i | -int{!is_extreme(x[i], extreme)};
+      place = here > place ? here : place;
+    }
+    return place;
+  }
+  for (int i = 0; i < count; ++i) {
+    const int here = i + (count & -int{!is_extreme(x[i], extreme)});
+    place = here < place ? here : place;
+  }
+  return place < count ? place : -1;
+}
+
+template <class T>
+void find(const T* x, Index first_row, Index rows, Index columns, const T* extremes, bool last,
+          Int64* found) {
+  if (columns == 1) {
+    if (!last && *found >= 0) return;
+    const int place = place_of(x, static_cast<int>(rows), *extremes, last);
+    if (place >= 0) *found = first_row + place;
+    return;
+  }
+  const Int64 open_below = last ? INT64_MAX : 0;
+  for (Index row = first_row; row < first_row + rows; ++row, x += columns) {
+    each(columns, [=](Index i) {
+      const Int64 so_far = found[i];
+      const Int64 take = -Int64{is_extreme(x[i], extremes[i]) & (so_far < open_below)};
+      found[i] = (row & take) | (so_far & ~take);
+    });
+  }
 }
 
 }  // namespace

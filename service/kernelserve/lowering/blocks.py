@@ -102,6 +102,58 @@ def sum_axes(builder: PlanBuilder, x: Slot, axes: Collection[int], *, exact: boo
     return _reduce(builder, "wrapping_add" if exact else "add", x, axes, exact).view(shape)
 
 
+def reduce_axes(
+    builder: PlanBuilder, function: str, x: Slot, axes: Collection[int], *, exact: bool = False
+) -> Slot:
+    """As sum_axes, by maximum, minimum or multiply, or if `exact` also by wrapping_add or
+    wrapping_multiply. NaN passes on, and nothing at all gives the function's identity."""
+    shape = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
+    if x.size == 0:
+        identity = _identity(function, x.dtype, exact)
+        return evaluate(builder, identity, shape, "int64" if exact else "float32", exact=exact)
+    return _reduce(builder, function, x, axes, exact).view(shape)
+
+
+def _identity(function: str, dtype: str, exact: bool) -> float:
+    """The ends of int64 become those of any integer when they are stored, but not of bool."""
+    low, high = (-(2**63), 2**63 - 1) if exact else (-math.inf, math.inf)
+    if dtype == "bool":
+        low, high = 0, 1
+    return {"maximum": low, "minimum": high, "wrapping_add": 0}.get(function, 1)
+
+
+def arg_extreme(
+    builder: PlanBuilder, function: str, x: Slot, axis: int, *, last: bool = False
+) -> Slot:
+    """Where along `axis` the maximum or minimum, or else a NaN, first or last lies. It is int64,
+    and leaves the axis, which must not be empty, as 1."""
+    assert x.shape[axis] > 0
+    shape = (*x.shape[:axis], 1, *x.shape[axis + 1 :])
+    if x.size == 0 or x.shape == shape:
+        return evaluate(builder, 0, shape, "int64")
+    extremes = _reduce(builder, function, x, [axis], x.dtype not in FLOAT_DTYPES)
+    out = builder.new("int64", shape)
+    build = partial(_native.find, *_around(x, axis), x.dtype, last)
+    builder.emit(build, [x, extremes], [out], work=(x.size + 8 * out.size) * 8 * ELEMENT_WORK)
+    return out
+
+
+def cumsum(
+    builder: PlanBuilder, x: Slot, axis: int, *, exclusive: bool = False, reverse: bool = False
+) -> Slot:
+    """Running sums: float32 of floats, and of anything else int64, which wraps."""
+    x = cast(builder, x, "float32" if x.dtype in FLOAT_DTYPES else "int64")
+    out = builder.new(x.dtype, x.shape)
+    if out.size:
+        build = partial(_native.cumsum, *_around(x, axis), x.dtype, exclusive, reverse)
+        builder.emit(build, [x], [out], work=x.size * 8 * ELEMENT_WORK)
+    return out
+
+
+def _around(x: Slot, axis: int) -> tuple[int, int, int]:
+    return math.prod(x.shape[:axis]), x.shape[axis], math.prod(x.shape[axis + 1 :])
+
+
 def _runs(x: Slot, axes: Collection[int]) -> list[tuple[int, int, int]]:
     """[outer, run, inner] for each run of neighbouring `axes`, once those before it are reduced.
 
