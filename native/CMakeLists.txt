@@ -32,9 +32,23 @@ pybind11_add_module(_native NO_EXTRAS ${sources} loops/dispatch.cpp)
 target_link_libraries(_native PRIVATE OpenMP::OpenMP_CXX Threads::Threads)
 install(TARGETS _native DESTINATION kernelserve)
 
+# Eigen is only headers. PyPI's cmeel-eigen puts them under a folder of sys.path.
+execute_process(COMMAND "${Python_EXECUTABLE}" -c "import sys; print(*sys.path, sep=';')"
+                OUTPUT_VARIABLE python_path OUTPUT_STRIP_TRAILING_WHITESPACE)
+unset(eigen_headers CACHE)
+find_path(eigen_headers unsupported/Eigen/SpecialFunctions PATHS ${python_path}
+          PATH_SUFFIXES cmeel.prefix/include/eigen3 NO_DEFAULT_PATH NO_CMAKE_FIND_ROOT_PATH)
+if(NOT eigen_headers)
+  message(FATAL_ERROR "Eigen was not found. With --no-build-isolation, pip install cmeel-eigen.")
+endif()
+
+# Eigen's sine sets this for itself, and GCC inlines nothing into it that was built otherwise.
+set_source_files_properties(loops/library.cpp PROPERTIES COMPILE_OPTIONS -ftrapping-math)
+
 # The vector loops are compiled once for each instruction set, and one is picked at run time.
 function(add_loops isa)
-  add_library(loops_${isa} OBJECT loops/loops.cpp)
+  add_library(loops_${isa} OBJECT loops/loops.cpp loops/library.cpp)
+  target_include_directories(loops_${isa} SYSTEM PRIVATE "${eigen_headers}")
   target_compile_definitions(loops_${isa} PRIVATE KERNELSERVE_LOOPS=${isa})
   target_compile_options(loops_${isa} PRIVATE -fopenmp-simd -fno-math-errno -fno-trapping-math
                                               -ffp-contract=fast ${ARGN})

@@ -16,7 +16,9 @@ using namespace formula;
 
 constexpr Index kScratch = Broadcast::kScratch;
 
-bool is_slow(Function function) { return function == Function::fmod || function == Function::mod; }
+bool is_slow(Function function) {
+  return function == Function::fmod || function == Function::mod || function == Function::pow;
+}
 
 template <class T>
 class Map final : public Kernel {

@@ -1,6 +1,8 @@
 // Applies the functions of functions.h to runs of floats or of int64s. Part of loops.cpp.
 #pragma once
 
+#include <type_traits>
+
 #include "loops/elementwise.h"
 #include "loops/integer.h"
 #include "loops/real.h"
@@ -28,18 +30,20 @@ KERNELSERVE_INLINE void map_runs(const F& f, const Run<T>* operand, T* out, Inde
   }
 }
 
-template <int kOperands, class T, class F>
-[[gnu::flatten, gnu::noinline]] void map(F f, const Run<T>* operands, T* out, Index count) {
-  if constexpr (kOperands == 1) {
-    each(count, [=, x = operands->data](Index i) { out[i] = f(x[i]); });
+template <int kOperands, auto kFunction, class T>
+[[gnu::flatten, gnu::noinline]] void map(const Run<T>* operands, T* out, Index count) {
+  if constexpr (std::is_invocable_v<decltype(kFunction), const Run<T>*, T*, Index>) {
+    kFunction(operands, out, count);
+  } else if constexpr (kOperands == 1) {
+    each(count, [=, x = operands->data](Index i) { out[i] = kFunction(x[i]); });
   } else {
-    map_runs<kOperands>(f, operands, out, count, count);
+    map_runs<kOperands>([](auto... x) { return kFunction(x...); }, operands, out, count, count);
   }
 }
 
 #define KERNELSERVE_MAP(name, operand_count) \
   case Function::name:                       \
-    return map<operand_count>([](auto... x) { return defined::name(x...); }, operands, out, count);
+    return map<operand_count, defined::name>(operands, out, count);
 #define KERNELSERVE_REFUSED(name, operand_count) case Function::name:
 
 // Kernels check the signatures when they are built.

@@ -10,12 +10,12 @@
 #define KERNELSERVE_REAL_FUNCTIONS(F) \
   F(gelu, 1) F(gelu_tanh, 1) F(tanh, 1) F(sigmoid, 1) F(swish, 1) F(softplus, 1) \
   F(gelu_slope, 1) F(gelu_tanh_slope, 1) F(tanh_slope, 1) F(sigmoid_slope, 1) F(swish_slope, 1) \
-  F(exp, 1) F(log, 1) F(sqrt, 1)
+  F(exp, 1) F(log, 1) F(sqrt, 1) F(erf, 1) F(sin, 1) F(cos, 1)
 
 #define KERNELSERVE_SHARED_FUNCTIONS(F) \
   F(identity, 1) F(relu, 1) F(round, 1) F(floor, 1) F(ceil, 1) F(abs, 1) F(sign, 1) \
   F(add, 2) F(subtract, 2) F(multiply, 2) F(divide, 2) F(maximum, 2) F(minimum, 2) \
-  F(truncating_divide, 2) F(fmod, 2) F(mod, 2) \
+  F(truncating_divide, 2) F(fmod, 2) F(mod, 2) F(pow, 2) \
   F(equal, 2) F(less, 2) F(less_equal, 2) F(greater, 2) F(is_nan, 1) F(is_inf, 1) \
   F(keep, 2) F(where, 3)
 

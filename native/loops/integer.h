@@ -69,6 +69,16 @@ inline Int64 mod(Int64 x, Int64 y) {
   return rest != 0 && (rest ^ y) < 0 ? rest + y : rest;
 }
 
+// A negative power is 1 / x^-y, truncated; that of zero saturates.
+inline Int64 pow(Int64 x, Int64 y) {
+  if (y < 0 && size_of(x) != 1) return x == 0 ? INT64_MAX : 0;
+  Int64 power = 1;
+  for (Bits bits = size_of(y); bits != 0; bits >>= 1, x = multiply(x, x)) {
+    if (bits & 1) power = multiply(power, x);
+  }
+  return power;
+}
+
 inline Int64 maximum(Int64 x, Int64 y) { return x > y ? x : y; }
 inline Int64 minimum(Int64 x, Int64 y) { return x < y ? x : y; }
 

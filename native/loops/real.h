@@ -1,6 +1,7 @@
 // What each function of functions.h does to floats. Part of loops.cpp.
 #pragma once
 
+#include "loops/library.h"
 #include "loops/math.h"
 
 namespace kernelserve {
@@ -11,6 +12,10 @@ using kernelserve::gelu_tanh_slope;
 using kernelserve::sigmoid;
 using kernelserve::sigmoid_slope;
 using kernelserve::softplus;
+using library::KERNELSERVE_LOOPS::cos;
+using library::KERNELSERVE_LOOPS::erf;
+using library::KERNELSERVE_LOOPS::pow;
+using library::KERNELSERVE_LOOPS::sin;
 
 inline float identity(float x) { return x; }
 inline float relu(float x) { return x < 0 ? 0 : x; }

@@ -1,14 +1,15 @@
 """The functions that formulas are made of, against NumPy."""
 
 import itertools
+import math
 
 import numpy as np
 import pytest
 
 from kernelserve.lowering.blocks import where
 from kernelserve.lowering.formula import apply, evaluate, wrapped
-from ops.checks import assert_identical
-from ops.plans import HIGHEST, LOWEST, integer_edges, run, whole_range
+from ops.checks import assert_close, assert_identical
+from ops.plans import HIGHEST, LOWEST, integer_edges, run, saturated, unbounded, whole_range
 from ops.values import DTYPES, FLOATS, Normal, edge_values
 
 UNARY = {
@@ -61,6 +62,33 @@ def test_a_function_of_two_operands_is_numpys(function):
     for x, y in np.meshgrid(floats(), floats()), integer_edges():
         want = BINARY[function](x, y)
         assert_identical(applied(function, want.dtype.name, x, y), want)
+
+
+@pytest.mark.parametrize(
+    ("function", "reference"), [("erf", np.vectorize(math.erf)), ("sin", np.sin), ("cos", np.cos)]
+)
+def test_a_transcendental_function_is_accurate_over_its_range(function, reference):
+    sizes = np.concatenate([np.linspace(0, 50, 20001), np.geomspace(1e-30, 3e38, 5001)])
+    x = np.concatenate([edge_values(), sizes, -sizes]).astype("float32")
+    want = reference(x.astype("float64"))
+    assert_close(applied(function, "float32", x), want, noise=1e-6, term_size=0)
+
+
+def test_a_power_of_floats_is_numpys_for_any_broadcast():
+    x, y = floats()[:, None], floats()
+    for base, exponent in (x, y), (y, x), np.meshgrid(x, y), (y, np.array(3, "float32")):
+        want = base.astype("float64") ** exponent
+        assert_close(applied("pow", "float32", base, exponent), want, noise=1e-6, term_size=0)
+
+
+def test_a_power_of_integers_is_exact_or_saturates():
+    x, y = integer_edges()[0][:1].T, np.arange(70)
+    assert_identical(
+        applied("pow", "int64", x, y), saturated(unbounded(x) ** unbounded(y), "int64")
+    )
+    x, y = np.array([-2, -1, 0, 1, 2]), np.array([[-3], [LOWEST], [HIGHEST]])
+    want = [[0, -1, HIGHEST, 1, 0], [0, 1, HIGHEST, 1, 0], [LOWEST, -1, 0, 1, HIGHEST]]
+    assert applied("pow", "int64", x, y).tolist() == want
 
 
 def test_a_truncating_division_goes_toward_zero():

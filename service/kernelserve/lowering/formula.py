@@ -16,7 +16,7 @@ from .slots import Slot
 Expression: TypeAlias = "Formula | Slot | float"
 
 # How many additions these take as long as.
-_SLOW = {"fmod": 512, "mod": 512, "truncating_divide": 32}
+_SLOW = {"fmod": 512, "mod": 512, "pow": 128, "sin": 16, "cos": 16, "truncating_divide": 32}
 
 
 class Formula:
