@@ -1,6 +1,7 @@
 // The order in which a formula's values are loaded and computed, and where each is kept.
 #pragma once
 
+#include <algorithm>
 #include <utility>
 
 #include "kernels/kernels.h"
@@ -36,7 +37,9 @@ class Schedule {
 
     if (values == 1 && inputs == 1) add(0);
     for (int value = first_result; value < values; ++value) {
-      const std::vector<int>& operands = formula.instructions[value - first_result].second;
+      // The newest is released last and reused first, since its scratch is in the cache.
+      std::vector<int> operands = formula.instructions[value - first_result].second;
+      std::sort(operands.begin(), operands.end());
       for (const int operand : operands) {
         if (operand < inputs && scratch_of_[operand] == kNone) add(operand);
       }
