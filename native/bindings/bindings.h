@@ -1,4 +1,4 @@
-// The Python module, in two parts. service/kernelserve/_native.pyi describes it.
+// The Python module, in parts. service/kernelserve/_native.pyi describes it.
 #pragma once
 
 #include <pybind11/pybind11.h>
@@ -10,5 +10,7 @@ namespace py = pybind11;
 
 void bind_runtime(py::module_& module);
 void bind_kernels(py::module_& module);
+void bind_layers(py::module_& module);
+void bind_indexing(py::module_& module);
 
 }  // namespace kernelserve

@@ -158,5 +158,7 @@ void bind_runtime(py::module_& module) {
 
 PYBIND11_MODULE(_native, module) {
   kernelserve::bind_kernels(module);
+  kernelserve::bind_layers(module);
+  kernelserve::bind_indexing(module);
   kernelserve::bind_runtime(module);
 }

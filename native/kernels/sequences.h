@@ -1,4 +1,4 @@
-// The order in which an LSTM visits a ragged batch.
+// The order in which a recurrent layer visits a ragged batch.
 //
 // Sequences are ranked longest first, so those still running at any step are the first few ranks,
 // and the work follows the steps that are present.
@@ -11,9 +11,11 @@ namespace kernelserve {
 class Sequences {
  public:
   // `steps` is x's rows if it is packed, and its padded length if not. Checks `lengths`.
-  Sequences(const LstmShape& shape, Index steps, const Index* lengths);
+  Sequences(SequenceLayout layout, Index count, Index steps, bool reverse, const Index* lengths);
 
   Index count() const { return static_cast<Index>(ranked_.size()); }
+  // Of x and of the outputs, with any padding.
+  Index rows() const { return packed_ ? steps_ : steps_ * count(); }
   Index longest() const { return ranked_.empty() ? 0 : ranked_[0].length; }
   Index length(Index rank) const { return ranked_[rank].length; }
   // The sequence's place in the batch.
@@ -28,6 +30,8 @@ class Sequences {
   Index row_of_step(Index rank, Index step) const {
     return row_at(rank, reverse_ ? length(rank) - 1 - step : step);
   }
+  // Sets every byte in the padding of an output, unless its data is null.
+  void fill_padding(Target output, Index width, std::uint8_t byte) const;
 
  private:
   struct Sequence {
@@ -35,8 +39,8 @@ class Sequences {
   };
 
   std::vector<Sequence> ranked_;
-  Index row_step_;
-  bool reverse_;
+  Index steps_, row_step_;
+  bool packed_, reverse_;
 };
 
 }  // namespace kernelserve

@@ -2,11 +2,14 @@
 // inline function of the standard library: the linker could hand this copy of it to other code.
 #include "loops/loops.h"
 
+#include "loops/attention.h"
 #include "loops/elementwise.h"
 #include "loops/formulas.h"
 #include "loops/gates.h"
+#include "loops/norms.h"
 #include "loops/products.h"
 #include "loops/reductions.h"
+#include "loops/quantize.h"
 #include "loops/rows.h"
 #include "loops/tiles.h"
 
@@ -29,6 +32,12 @@ extern const Loops KERNELSERVE_LOOPS = {KERNELSERVE_NAME(KERNELSERVE_LOOPS),
                                         softmax,
                                         lstm_cell,
                                         layer_norm,
-                                        layer_norm_grad};
+                                        layer_norm_grad,
+                                        gru_cell,
+                                        attend,
+                                        deviations,
+                                        normalize,
+                                        extremes,
+                                        quantize};
 
 }  // namespace kernelserve

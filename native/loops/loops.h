@@ -37,6 +37,14 @@ struct Dequantization {
   double x_zero_point, depth;
 };
 
+// Where a step of a recurrent layer writes some units of h.
+struct NextHidden {
+  Index units;  // of the step's units, those that are not padding
+  Rows<float> state;
+  float* const* copies;  // if not null, a second place for each row
+  Index copy_offset;
+};
+
 struct LstmActivations {
   Function gate, candidate, cell;
 };
@@ -49,10 +57,47 @@ struct LstmCell {
   const float* peepholes;                 // [3 * units], or null
   float* cell;                            // [rows, units], updated
   float* planes;                          // scratch for [4, rows, units]
-  Index hidden_units;                     // how many of the units are not padding
-  Rows<float> hidden;                     // written
-  float* const* copies;                   // if not null, a second place for each row of hidden
-  Index copy_offset;
+  NextHidden hidden;
+};
+
+struct GruActivations {
+  Function gate, candidate;
+};
+
+// The gates that a product of h holds: r, z and n; r and z; or n, from a product of r * h.
+enum class GruPart { whole, gates, candidate };
+
+// As LstmCell, for the gates r, z, n. The part `gates` leaves z in the place of the next h.
+struct GruCell {
+  GruPart part;
+  Index rows, units;
+  const float *from_input, *from_hidden;  // [rows, 3 * units], and the part's gates of a row
+  const float *bias, *bias_h;             // [3 * units]
+  const float* h;                         // rows as far apart as the next h's
+  float* reset_h;                         // likewise; the part `gates` writes r * h here
+  NextHidden hidden;
+};
+
+struct AttentionTask;  // in attention_task.h
+
+// Of the distances from some origin.
+struct Deviations {
+  double sum, squares;
+};
+
+// (x - mean - mean_rest) * inverse_deviation; the rest is what a float cannot hold of the mean.
+struct Normalization {
+  float mean, mean_rest, inverse_deviation;
+};
+
+// A scale and a bias, either of which may be null, for each run of `positions` elements.
+struct Channels {
+  const float *scale, *bias;
+  Index positions, first_position;
+};
+
+struct Extremes {
+  float lowest, highest;
 };
 
 struct Moments {
@@ -122,6 +167,16 @@ struct Loops {
   Moments (*layer_norm)(const float* x, const float* scale, const float* bias, float* out,
                         Index columns, float epsilon);
   void (*layer_norm_grad)(const NormGradient& row, Index columns, float epsilon);
+  void (*gru_cell)(const GruCell& cell, GruActivations activations);
+  void (*attend)(const AttentionTask& task, float* scratch);
+  Deviations (*deviations)(const float* x, Index count, float origin);
+  // out may be x.
+  void (*normalize)(const float* x, Normalization terms, Channels channels, float* out,
+                    Index count);
+  // Widens extremes that include zero. A NaN ends up in one of them.
+  Extremes (*extremes)(const float* x, Index count, Extremes so_far);
+  // out = round(x / scale) + zero_point, saturating.
+  void (*quantize)(const float* x, float scale, float zero_point, std::uint8_t* out, Index count);
 };
 
 // The widest loops that this CPU runs, or those that KERNELSERVE_ISA names if they are narrower.

@@ -130,3 +130,45 @@ def lstm(
     hidden: str,
     cell: str,
 ) -> Kernel: ...
+def gru(
+    *,
+    layout: str,
+    steps: int | None,
+    sequences: int,
+    inputs: int,
+    units: int,
+    gate_blocks: Sequence[int],
+    reverse: bool,
+    linear_before_reset: bool,
+    activations: Sequence[str],
+    x: str,
+    weight_x: str,
+    weight_h: str,
+    hidden: str,
+) -> Kernel: ...
+def attention(
+    *,
+    heads: _Shape,
+    queries: int,
+    keys: int,
+    key_size: int,
+    value_size: int,
+    query: tuple[str, _Shape, int],
+    key: tuple[str, _Shape, int],
+    value: tuple[str, _Shape, int],
+    out: tuple[str, _Shape, int],
+    mask: tuple[str, _Shape, int] | None,
+    mask_has_columns: bool,
+    scale: float,
+    softcap: float,
+    is_causal: bool,
+    zero_masked_rows: bool,
+) -> Kernel: ...
+def norm(shape: _Shape, centered: bool, dtype: str, out: str, epsilon: float, /) -> Kernel: ...
+def dynamic_quantize() -> Kernel: ...
+def take(outer: int, size: int, inner: int, dtype: str, /) -> Kernel: ...
+def locate(shape: _Shape, strides: _Shape, sizes: _Shape, steps: _Shape, /) -> Kernel: ...
+def scatter(height: int, width: int, dtype: str, combine: str, /) -> Kernel: ...
+def top_k(outer: int, size: int, inner: int, k: int, largest: bool, dtype: str, /) -> Kernel: ...
+def pad(shape: _Shape, before: _Shape, after: _Shape, mode: str, dtype: str, /) -> Kernel: ...
+def range(count: int, dtype: str, /) -> Kernel: ...

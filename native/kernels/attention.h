@@ -1,0 +1,27 @@
+// Scaled dot-product attention.
+#pragma once
+
+#include "kernels/kernels.h"
+#include "loops/attention_task.h"
+
+namespace kernelserve {
+
+// Where a tensor keeps the matrix of each head. Strides count elements, and are 0 for a broadcast.
+struct HeadLayout {
+  DType dtype;
+  Shape head_strides;
+  Index row_stride;
+};
+
+struct AttentionShape {
+  Shape heads;  // every dimension that numbers them, the batch's included
+  Index queries, keys, key_size, value_size;
+  HeadLayout query, key, value, out;
+  std::optional<HeadLayout> mask;
+  bool mask_has_columns;  // or else it is broadcast along the keys
+};
+
+// query, key, value, mask? -> out
+KernelPtr make_attention(const AttentionShape& shape, AttentionOptions options);
+
+}  // namespace kernelserve
