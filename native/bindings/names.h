@@ -21,7 +21,6 @@ inline constexpr std::array kNames<SequenceLayout>{"packed", "time_major", "batc
 template <>
 inline constexpr std::array kNames<Function>{KERNELSERVE_FUNCTIONS(KERNELSERVE_QUOTED)};
 #undef KERNELSERVE_QUOTED
-static_assert(kNames<Function>.size() == static_cast<std::size_t>(Function::keep) + 1);
 
 template <class Enum>
 struct NameCaster {

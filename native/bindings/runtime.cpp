@@ -160,5 +160,6 @@ PYBIND11_MODULE(_native, module) {
   kernelserve::bind_kernels(module);
   kernelserve::bind_layers(module);
   kernelserve::bind_indexing(module);
+  kernelserve::bind_windows(module);
   kernelserve::bind_runtime(module);
 }

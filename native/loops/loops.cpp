@@ -8,10 +8,11 @@
 #include "loops/gates.h"
 #include "loops/norms.h"
 #include "loops/products.h"
-#include "loops/reductions.h"
 #include "loops/quantize.h"
+#include "loops/reductions.h"
 #include "loops/rows.h"
 #include "loops/tiles.h"
+#include "loops/windows.h"
 
 #define KERNELSERVE_QUOTE(name) #name
 #define KERNELSERVE_NAME(name) KERNELSERVE_QUOTE(name)
@@ -21,6 +22,7 @@ namespace kernelserve {
 extern const Loops KERNELSERVE_LOOPS = {KERNELSERVE_NAME(KERNELSERVE_LOOPS),
                                         {convert, apply, shuffle, real_reduction, find},
                                         {convert_integers, apply, shuffle, integer_reduction, find},
+                                        &kWindowLoops,
                                         convert,
                                         unary,
                                         binary,

@@ -139,10 +139,13 @@ struct NumberLoops {
                Int64* found);
 };
 
+struct WindowLoops;  // in window_loops.h
+
 struct Loops {
   const char* name;
   NumberLoops<float> reals;
   NumberLoops<Int64> integers;
+  const WindowLoops* windows;
 
   // Integers are rounded to nearest even and saturate; NaN becomes 0. It passes through float32.
   void (*convert)(Source from, Target to, Index count);

@@ -172,3 +172,37 @@ def scatter(height: int, width: int, dtype: str, combine: str, /) -> Kernel: ...
 def top_k(outer: int, size: int, inner: int, k: int, largest: bool, dtype: str, /) -> Kernel: ...
 def pad(shape: _Shape, before: _Shape, after: _Shape, mode: str, dtype: str, /) -> Kernel: ...
 def range(count: int, dtype: str, /) -> Kernel: ...
+
+_Window: TypeAlias = Sequence[tuple[int, int, int, int, int, int, int]]
+_Epilogue: TypeAlias = tuple[str, str, float, float, bool, bool, str, str]
+
+def convolution(
+    *,
+    images: int,
+    groups: int,
+    inputs: int,
+    outputs: int,
+    window: _Window,
+    x: str,
+    weight: str,
+    transposed_taps: int,
+    epilogue: _Epilogue,
+) -> Kernel: ...
+def overlap_add(
+    images: int, groups: int, channels: int, window: _Window, epilogue: _Epilogue, /
+) -> Kernel: ...
+def pool(
+    pooling: str, images: int, channels: int, window: _Window, dtype: str, out: str, /
+) -> Kernel: ...
+def pool_indices(
+    images: int, channels: int, window: _Window, dtype: str, strides: Sequence[int], /
+) -> Kernel: ...
+def resize(
+    outer: int,
+    size: int,
+    inner: int,
+    out: int,
+    sampling: tuple[float, float, float, int, float, bool],
+    dtype: str,
+    /,
+) -> Kernel: ...

@@ -1,0 +1,414 @@
+// A convolution as single-threaded oneDNN primitives, each on a band of rows and a slice of the
+// output's channels. A row is one step along the first spatial axis: in one dimension, a pixel.
+//
+// One primitive, which knows no padding along that axis, can serve every band of a long input,
+// whatever its length: a band at an edge is first staged, with zeros around it.
+#include <cmath>
+#include <cstring>
+#include <utility>
+
+#include "core/onednn.h"
+#include "core/threads.h"
+#include "kernels/convolution.h"
+#include "kernels/matrix.h"
+
+namespace kernelserve::convolution {
+namespace {
+
+using Descriptor = dnnl::convolution_forward::primitive_desc;
+using Layout = dnnl::memory::desc;
+using Tag = dnnl::memory::format_tag;
+
+// A slice's weights and a tile's sums share the L2 cache with the band that they come from.
+constexpr Index kSliceWeights = 64 * 1024, kTileSums = 32 * 1024;
+constexpr Index kLeastPixels = 96, kMostPixels = 1024;  // of a band, unless one row has more
+constexpr Index kRowStep = 8;  // between the sizes of bands whose rows are single pixels
+// Among this many bands, staging the two at the ends costs less than primitives of their own.
+constexpr Index kManyBands = 32;
+// oneDNN unrolls loops over taps, and counts bytes in 32 bits.
+constexpr Index kMostTaps = 1024;
+constexpr double kMostElements = 1 << 27;
+
+// Some whole groups, or some channels of the only one.
+struct Slice {
+  Index groups, outputs;
+
+  Index channels() const { return groups * outputs; }
+};
+
+// How a band is computed.
+struct Method {
+  PrimitivePtr primitive;
+  Axis axis;          // the first, as the primitive sees it
+  bool pads = false;  // it was made for this one band, with the padding that that overlaps
+};
+
+// It depends on the weight alone, so that every size of input can share a pack.
+Slice choose_slice(const ConvolutionShape& shape) {
+  const Index depth = depth_of(shape);
+  if (shape.groups * shape.outputs * depth <= kSliceWeights || shape.inputs == 1) {
+    return {shape.groups, shape.outputs};
+  }
+  if (shape.groups > 1) {
+    Index groups = std::clamp<Index>(kSliceWeights / (shape.outputs * depth), 1, shape.groups);
+    while (shape.groups % groups != 0) --groups;
+    return {groups, shape.outputs};
+  }
+  // The last slice is filled up with zeros, and oneDNN does best on four vectors at a time.
+  const double ideal = std::max<Index>(kSliceWeights / depth, 64);
+  const auto cost = [&](Index width) {
+    const double misfit = 0.04 * std::abs(std::log2(width / ideal)) + (width % 64 ? 0.03 : 0);
+    return round_up(shape.outputs, width) * (1 + misfit);
+  };
+  Index best = shape.outputs;
+  for (Index width = 32; width < shape.outputs && width <= 2 * ideal; width += 16) {
+    if (cost(width) < cost(best)) best = width;
+  }
+  return {1, best};
+}
+
+// Whether every window has a tap on the input. oneDNN's fast kernels take that for granted.
+bool always_touches(const Axis& axis) {
+  if (axis.before >= axis.extent() || axis.position(axis.out - 1) >= axis.size) return false;
+  for (Index at = 0; axis.dilation > axis.size && at < axis.out; ++at) {
+    if (axis.taps(at).size() == 0) return false;
+  }
+  return true;
+}
+
+PackLayout key_of(const Layout& layout) {
+  PackLayout key{kBandedPack, static_cast<Index>(layout.get_data_type()),
+                 static_cast<Index>(layout.get_size())};
+  for (const auto& part : {layout.get_dims(), layout.get_strides(), layout.get_inner_blks(),
+                           layout.get_inner_idxs()}) {
+    key.push_back(static_cast<Index>(part.size()));
+    key.insert(key.end(), part.begin(), part.end());
+  }
+  return key;
+}
+
+class Banded final : public Kernel {
+ public:
+  Banded(const ConvolutionShape& shape, const Epilogue& epilogue)
+      : shape_(shape), epilogue_(epilogue), images_(shape.images), slice_(choose_slice(shape)) {
+    const bool both_bfloat16 = shape.x == DType::bfloat16 && shape.weight == DType::bfloat16;
+    computed_ = both_bfloat16 && has_native_bfloat16() ? DType::bfloat16 : DType::float32;
+    slices_ = ceil_div(shape.groups * shape.outputs, slice_.channels());
+    choose_axes();
+    choose_bands();
+    choose_post_op();
+    if (suits_onednn()) make_primitives();
+  }
+
+  bool is_usable() const { return inner_.primitive != nullptr; }
+
+  void prepare(const Arguments& arguments) const override {
+    if (knows_zero_points(arguments)) pack(arguments, true);
+  }
+
+  const char* run(Arguments& arguments) const override {
+    check_zero_points(shape_, arguments);
+    const auto weights = pack(arguments, false);
+    const Index channels = shape_.groups * shape_.outputs, bands = images_ * bands_;
+    const Finisher finisher(epilogue_, arguments, images_ * axes_[0].out * row_outputs_, channels,
+                            adds_bias_);
+    const bool has_bias = adds_bias_ && arguments.has(kBias);
+    const std::vector<float> no_bias(has_bias ? 0 : slice_.channels());
+    const float* bias = has_bias ? arguments[kBias].as<float>() : no_bias.data();
+    const Scratch scratches(staged_bytes() + tile_bytes() + scratchpad_bytes_);
+    // Whichever of the input and the weight is larger is read once, a part by each worker.
+    const bool by_slice = slices_ * slice_bytes_ > arguments[kX].bytes;
+    const Index cost = rows_ * row_outputs_ * slice_.channels() * (2 * depth_of(shape_) + 64);
+    parallel_for(bands * slices_, cost, [&](Index begin, Index end, int worker) {
+      for (Index task = begin; task < end; ++task) {
+        const Index slice = by_slice ? task / bands : task % slices_;
+        const Index band = by_slice ? task % bands : task / slices_;
+        run_tile(arguments, band / bands_, band % bands_, slice,
+                 weights->data() + slice * slice_bytes_, bias, finisher, scratches.of(worker),
+                 worker);
+      }
+    });
+    return inner_.primitive->name().c_str();
+  }
+
+  Index scratch_bytes() const override {
+    const Index running = staged_bytes() + tile_bytes() + scratchpad_bytes_;
+    return slices_ * slice_bytes_ + thread_count() * std::max(running, slice_bytes_);
+  }
+  Index held_bytes() const override { return std::min<Index>(bands_, 3) * Primitive::kHeldBytes; }
+
+ private:
+  void choose_axes() {
+    const Window& window = shape_.window;
+    if (is_pointwise(window)) {
+      const Index pixels = std::exchange(images_, 1) * window.pixels();
+      axes_ = {Axis{pixels, pixels}};
+      return;
+    }
+    for (const Axis& axis : {window.planes, window.rows, window.columns}) {
+      if (axis.size > 1 || !is_pointwise(axis)) axes_.push_back(axis);
+    }
+    for (auto axis = axes_.begin() + 1; axis != axes_.end(); ++axis) {
+      row_pixels_ *= axis->size;
+      row_outputs_ *= axis->out;
+    }
+  }
+
+  // The length of a sequence changes from call to call. Its padding is always staged, so that all
+  // lengths share a few primitives.
+  bool is_sequence() const { return axes_.size() == 1 && axes_[0].kernel > 1; }
+
+  // Bands are even, and come in few sizes. Those of a long input are all of the largest.
+  void choose_bands() {
+    const Index rows = axes_[0].out;
+    const Index pixels = std::clamp(kTileSums / slice_.channels(), kLeastPixels, kMostPixels);
+    const Index step = row_outputs_ == 1 ? kRowStep : 1;
+    Index bands = ceil_div(rows, round_up(ceil_div(pixels, row_outputs_), step));
+    const Index cost = rows * row_outputs_ * slice_.channels() * (2 * depth_of(shape_) + 64);
+    if (images_ * slices_ < 4 * thread_count() && cost > kLeastSharedCost) {
+      while (images_ * slices_ * bands % thread_count() != 0) ++bands;
+    }
+    rows_ = round_up(ceil_div(rows, bands), step);
+    if (!is_sequence()) rows_ = std::min(rows_, rows);
+    bands_ = ceil_div(rows, rows_);
+  }
+
+  // Where the primitive writes the output itself, a bias and relu then need no second pass.
+  void choose_post_op() {
+    adds_bias_ = slices_ == 1 && can_start_epilogue(shape_, epilogue_);
+    applies_relu_ = adds_bias_ && epilogue_.is_relu;
+    if (applies_relu_) epilogue_ = without_clip(epilogue_);
+  }
+
+  bool suits_onednn() const {
+    const double read = static_cast<double>(axes_[0].reach(rows_)) * row_pixels_ * slice_inputs();
+    const double written = static_cast<double>(rows_) * row_outputs_ * slice_.channels();
+    const double weights = static_cast<double>(slice_.channels()) * depth_of(shape_);
+    const auto is_modest = [](const Axis& axis) { return axis.stride + axis.extent() < 1 << 16; };
+    // A wide stride or dilation can make a band mostly rows that no window reads.
+    const bool is_sparse = read > kTileSums + written * depth_of(shape_);
+    return !is_sparse && std::max({read, written, weights}) < kMostElements &&
+           std::all_of(axes_.begin(), axes_.end(), is_modest) &&
+           std::all_of(axes_.begin() + 1, axes_.end(), always_touches);
+  }
+
+  Range rows_of(Index band) const {
+    return {band * rows_, std::min((band + 1) * rows_, axes_[0].out)};
+  }
+
+  // The first axis as a band sees it where it lies, with the padding that it overlaps.
+  Axis in_place(Index band) const {
+    Axis axis = axes_[0];
+    const Range rows = rows_of(band);
+    const Index top = axis.position(rows.begin), bottom = top + axis.reach(rows.size());
+    axis.size = std::min(bottom, axis.size) - std::max<Index>(top, 0);
+    axis.out = rows.size();
+    axis.before = std::max<Index>(-top, 0);
+    return axis;
+  }
+
+  Axis unpadded(Index rows) const {
+    const Axis& axis = axes_[0];
+    return {axis.reach(rows), rows, axis.kernel, axis.stride, axis.dilation};
+  }
+
+  bool is_inner(const Axis& band) const {
+    return band.out == rows_ && band.size == unpadded(rows_).size;
+  }
+
+  // oneDNN chooses the weights' layout by the tile's size, and is slow with any other. So a band at
+  // an end gets a primitive of its own only if that agrees with the one for the inner bands.
+  void make_primitives() {
+    const auto can_be_padded = [&](const Axis& band) {
+      return !is_sequence() && band.size > 0 && always_touches(band);
+    };
+    const bool is_whole = bands_ == 1 && can_be_padded(in_place(0));
+    inner_ = method_for(is_whole ? in_place(0) : unpadded(rows_), is_whole);
+    first_ = last_ = inner_;
+    if (!inner_.primitive || bands_ == 1 || bands_ >= kManyBands) return;
+    const auto for_end = [&](Index band) {
+      const Axis axis = in_place(band);
+      const Index rows = std::min(round_up(axis.out, kRowStep), rows_);
+      Method method;
+      if (can_be_padded(axis) && !is_inner(axis)) method = method_for(axis, true);
+      if (!method.primitive && rows < rows_) method = method_for(unpadded(rows), false);
+      return method.primitive ? method : inner_;
+    };
+    first_ = for_end(0);
+    last_ = for_end(bands_ - 1);
+  }
+
+  Method method_for(const Axis& band, bool pads) { return {primitive_for(band), band, pads}; }
+
+  // The axes of a primitive. oneDNN has depthwise kernels only from two dimensions on.
+  std::vector<Axis> axes_with(const Axis& band) const {
+    std::vector<Axis> axes = axes_;
+    axes[0] = band;
+    if (axes.size() == 1 && slice_.groups > 1 && shape_.inputs == 1)
+      axes.insert(axes.begin(), Axis{});
+    return axes;
+  }
+
+  Layout weights_as(bool any) const {
+    const std::vector<Axis> axes = axes_with(axes_[0]);
+    dnnl::memory::dims sizes{slice_.outputs, shape_.inputs};
+    for (const Axis& axis : axes) sizes.push_back(axis.kernel);
+    if (slice_.groups > 1) sizes.insert(sizes.begin(), slice_.groups);
+    constexpr Tag kFilters[2][3] = {{Tag::owi, Tag::ohwi, Tag::odhwi},
+                                    {Tag::gowi, Tag::gohwi, Tag::godhwi}};
+    return {sizes, onednn_type(computed_),
+            any ? Tag::any : kFilters[slice_.groups > 1][axes.size() - 1]};
+  }
+
+  PrimitivePtr primitive_for(const Axis& band) {
+    dnnl::memory::dims x{1, slice_inputs()}, out{1, slice_.channels()};
+    dnnl::memory::dims strides, gaps, before, after;
+    const std::vector<Axis> axes = axes_with(band);
+    for (const Axis& axis : axes) {
+      x.push_back(axis.size);
+      out.push_back(axis.out);
+      strides.push_back(axis.stride);
+      gaps.push_back(axis.kernel > 1 ? axis.dilation - 1 : 0);
+      before.push_back(axis.before);
+      after.push_back(std::max<Index>(axis.reach(axis.out) - axis.before - axis.size, 0));
+    }
+    const Tag pixels = std::array{Tag::nwc, Tag::nhwc, Tag::ndhwc}[axes.size() - 1];
+    dnnl::primitive_attr attributes = own_scratchpad();
+    if (applies_relu_) {
+      dnnl::post_ops post_ops;
+      post_ops.append_eltwise(dnnl::algorithm::eltwise_relu, 0, 0);
+      attributes.set_post_ops(post_ops);
+    }
+    const Layout bias({slice_.channels()}, onednn_type(DType::float32), Tag::a);
+    const Descriptor descriptor(cpu_engine(), dnnl::prop_kind::forward_inference,
+                                dnnl::algorithm::convolution_direct,
+                                {x, onednn_type(computed_), pixels}, weights_as(true), bias,
+                                {out, onednn_type(DType::float32), pixels}, strides, gaps, before,
+                                after, attributes, /*allow_empty=*/true);
+    if (!is_optimized(descriptor) || (inner_.primitive && descriptor.weights_desc() != layout_))
+      return nullptr;
+    layout_ = descriptor.weights_desc();
+    pack_key_ = key_of(layout_);
+    slice_bytes_ = round_up(layout_.get_size(), kCacheLine);
+
+    std::vector<Index> key{dnnl_convolution, applies_relu_};
+    for (const auto& part : {pack_key_, x, out, strides, gaps, before}) {
+      key.insert(key.end(), part.begin(), part.end());
+    }
+    const PrimitivePtr primitive = Primitive::shared(key, [&] {
+      return Primitive(descriptor, {DNNL_ARG_SRC, DNNL_ARG_WEIGHTS, DNNL_ARG_BIAS, DNNL_ARG_DST});
+    });
+    scratchpad_bytes_ = std::max(scratchpad_bytes_, primitive->scratchpad_bytes());
+    return primitive;
+  }
+
+  std::shared_ptr<Block> pack(const Arguments& arguments, bool only_kept) const {
+    return packed_weight(shape_, arguments[kWeight], with_zero_points(pack_key_, arguments),
+                         slices_ * slice_bytes_, only_kept, [&](char* to) { fill(arguments, to); });
+  }
+
+  void fill(const Arguments& arguments, char* to) const {
+    const Primitive reorder(dnnl::reorder::primitive_desc(cpu_engine(), weights_as(false),
+                                                          cpu_engine(), layout_, own_scratchpad()),
+                            {DNNL_ARG_FROM, DNNL_ARG_TO});
+    const Index depth = depth_of(shape_), count = slice_.channels() * depth;
+    const Scratch filters(count * item_size(computed_)), scratchpads(reorder.scratchpad_bytes());
+    parallel_for(slices_, 4 * count * kCostPerElement, [&](Index begin, Index end, int worker) {
+      for (Index slice = begin; slice < end; ++slice) {
+        const Range channels = channels_of(slice);
+        const Target dense{computed_, filters.of(worker)};
+        read_centred_filters(shape_, arguments, channels, dense);
+        zero(dense + channels.size() * depth, count - channels.size() * depth);
+        reorder.run(worker, {dense.data, to + slice * slice_bytes_}, scratchpads.of(worker));
+      }
+    });
+  }
+
+  void run_tile(const Arguments& arguments, Index image, Index band, Index slice,
+                const char* weights, const float* bias, const Finisher& finisher, char* scratch,
+                int worker) const {
+    const Method& method = band == 0 ? first_ : band == bands_ - 1 ? last_ : inner_;
+    const Range rows = rows_of(band);
+    const Index start = axes_[0].position(rows.begin);
+    const Index top = method.pads ? std::max<Index>(start, 0) : start;
+    const Range read{top, top + method.axis.size};
+    const bool is_inside = read.begin >= 0 && read.end <= axes_[0].size;
+
+    const Index inputs = shape_.groups * shape_.inputs, row_size = row_pixels_ * inputs;
+    Source x = arguments[kX].source(shape_.x) + image * axes_[0].size * row_size;
+    if (is_inside && shape_.x == computed_ && slice_inputs() == inputs) {
+      x = x + read.begin * row_size;
+    } else {
+      const Index first = shape_.groups > 1 ? slice * slice_inputs() : 0;
+      stage(x + first, read, arguments.scalar_or(kXZeroPoint, 0), {computed_, scratch});
+      x = {computed_, scratch};
+    }
+
+    const Index pixel = (image * axes_[0].out + rows.begin) * row_outputs_;
+    auto* sums = reinterpret_cast<float*>(scratch + staged_bytes());
+    if (slices_ == 1 && method.axis.out == rows.size())
+      sums = floats_for(finisher.out() + pixel * slice_.channels(), sums);
+    method.primitive->run(worker, {x.data, weights, bias, sums},
+                          scratch + staged_bytes() + tile_bytes());
+    finisher.finish({sums, slice_.channels()}, {pixel, pixel + rows.size() * row_outputs_},
+                    channels_of(slice));
+  }
+
+  // Copies a slice's channels of these rows, as the dtype that is computed. Padding becomes zeros.
+  void stage(Source image, Range rows, float zero_point, Target to) const {
+    const Range real = steps_within(rows.begin, 1, rows.size(), axes_[0].size);
+    const Index inputs = shape_.groups * shape_.inputs, row_size = row_pixels_ * slice_inputs();
+    zero(to, real.begin * row_size);
+    zero(to + real.end * row_size, (rows.size() - real.end) * row_size);
+    if (real.size() == 0) return;
+    to = to + real.begin * row_size;
+    convert_matrix(image + (rows.begin + real.begin) * row_pixels_ * inputs, {inputs, 1}, to,
+                   slice_inputs(), real.size() * row_pixels_, slice_inputs());
+    subtract(zero_point, to, real.size() * row_size);
+  }
+
+  static void zero(Target to, Index count) { std::memset(to.data, 0, count * item_size(to.dtype)); }
+
+  Index slice_inputs() const { return slice_.groups * shape_.inputs; }
+  Range channels_of(Index slice) const {
+    const Index width = slice_.channels();
+    return {slice * width, std::min((slice + 1) * width, shape_.groups * shape_.outputs)};
+  }
+  Index staged_bytes() const {
+    const Index count = unpadded(rows_).size * row_pixels_ * slice_inputs();
+    return round_up(count * item_size(computed_), kCacheLine);
+  }
+  Index tile_bytes() const {
+    return round_up(rows_ * row_outputs_ * slice_.channels() * sizeof(float), kCacheLine);
+  }
+
+  ConvolutionShape shape_;
+  Epilogue epilogue_;  // what the primitives leave to do
+  bool adds_bias_, applies_relu_;
+  DType computed_;
+  Index images_;
+  std::vector<Axis> axes_;                  // those that oneDNN is told of
+  Index row_pixels_ = 1, row_outputs_ = 1;  // the pixels in a row of the input and of the output
+  Slice slice_;
+  Index slices_, rows_, bands_;
+  Method inner_, first_, last_;
+  Layout layout_;  // of a slice's weights
+  PackLayout pack_key_;
+  Index slice_bytes_ = 0, scratchpad_bytes_ = 0;
+};
+
+}  // namespace
+
+KernelPtr make_banded(const ConvolutionShape& shape, const Epilogue& epilogue) {
+  if (shape.window.taps() > kMostTaps) return nullptr;
+  // oneDNN's integer convolutions pass their sums through a float, and saturate without VNNI. So
+  // integers come here only as floats, which repays where groups are too narrow for a product.
+  const bool is_narrow = shape.groups > 1 && shape.outputs < 16;
+  if (is_integer(shape) && (!is_exact_in_floats(shape) || (has_vnni() && !is_narrow))) {
+    return nullptr;
+  }
+  const auto kernel = std::make_shared<Banded>(shape, epilogue);
+  return kernel->is_usable() ? kernel : nullptr;
+}
+
+}  // namespace kernelserve::convolution
