@@ -59,6 +59,7 @@ _ATTRIBUTES = {
     "dtype": _DTYPE,
     "axes": _either(_INTEGER, _list(_INTEGER)),
     "dims": _DIMS,
+    "padding": _either(_INTEGER, _list(_INTEGER), STRING),
 }
 _V2_TENSOR = {
     "name": STRING,
@@ -154,7 +155,7 @@ def _input(declared: Input) -> Schema:
 
 def _attribute(declared: Attr) -> Schema:
     schema = _ATTRIBUTES[declared.kind] | {"description": declared.doc}
-    if declared.choices:
+    if declared.choices and declared.kind != "padding":
         schema["enum"] = list(declared.choices)
     if declared.default is not None:
         schema["default"] = declared.default

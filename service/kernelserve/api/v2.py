@@ -194,7 +194,8 @@ def _with_lists(op: str, attrs: dict[str, Any]) -> Iterator[tuple[str, Any]]:
     """The protocol allows only scalars as parameters, so a list may come as the text "[2, 3]"."""
     declared = OPERATORS[op].attr_named
     for name, value in attrs.items():
-        takes_list = name in declared and declared[name].kind in ("scale", "axes", "dims")
+        attr, kinds = declared.get(name), ("scale", "axes", "dims", "padding")
+        takes_list = attr and attr.kind in kinds and value not in attr.choices
         if takes_list and type(value) is str and value not in wire.NON_FINITE:
             text = value if value.lstrip().startswith("[") else f"[{value}]"
             if len(text) > 1 << 20 or text.count("[") > 1 or "{" in text:

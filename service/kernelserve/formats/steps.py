@@ -7,6 +7,7 @@ from typing import NamedTuple, TypeAlias
 
 from kernelserve.errors import ServiceError, unknown_name
 from kernelserve.ir import sizes
+from kernelserve.ir.arithmetic import parse_size
 from kernelserve.ir.graph import Graph, Value
 from kernelserve.ir.operator import Operator
 from kernelserve.ir.types import SparseType, TensorType
@@ -112,10 +113,10 @@ class _Reader:
         return value
 
     def _attr(self, operator: Operator, name: str, value: Hashable) -> Hashable:
-        """With the names of dimensions looked up."""
+        """With the names of dimensions looked up, and arithmetic on them worked out."""
         if operator.attr_named[name].kind != "dims" or not isinstance(value, tuple):
             return value
-        for entry in value:
-            if isinstance(entry, str) and entry not in self._dims:
-                raise unknown_name("invalid_attribute", "dimension", entry, self._dims).within(name)
-        return tuple(self._dims[entry] if isinstance(entry, str) else entry for entry in value)
+        try:
+            return tuple(parse_size(e, self._dims) if isinstance(e, str) else e for e in value)
+        except ServiceError as error:
+            raise error.within(name) from None

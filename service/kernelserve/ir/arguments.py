@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import Any, Generic, TypeVar, cast
+from typing import Any, Generic, TypeAlias, TypeVar, cast
 
 from kernelserve.errors import ServiceError
 from kernelserve.wire import FLOAT_DTYPES
@@ -88,7 +88,9 @@ class Arguments(Generic[Dense, Sparse]):
 
     @property
     def is_exact(self) -> bool:
-        """Whether only integers and bools come in, and integers are asked for."""
+        """Whether only integers and bools come in, unscaled, and integers are asked for."""
+        if any(name.endswith(("_scale", "_zero_point")) for name in self.inputs):
+            return False
         operands = (each for entries in self.inputs.values() for each in entries)
         wants_integers = "int" in (self.attrs.get("out_dtype") or "")
         return wants_integers and not any(each.dtype in FLOAT_DTYPES for each in operands)
@@ -104,6 +106,9 @@ class Arguments(Generic[Dense, Sparse]):
             return operand.dtype
         typed = {each.dtype for each in self._data() if not _is_bare(each)} & FLOAT_DTYPES
         return typed.pop() if len(typed) == 1 and typed.issubset(_HALVES) else operand.dtype
+
+
+AnyArguments: TypeAlias = Arguments[TensorType, SparseType]
 
 
 def _is_bare(operand: TensorType | SparseType) -> bool:

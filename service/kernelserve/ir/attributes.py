@@ -85,6 +85,10 @@ def _list(attr: Attr, value: Any) -> tuple[int | str, ...]:
     raise _Unfit("a list of integers" + (" and dimension names" if named else ""))
 
 
+def _padding(attr: Attr, value: Any) -> Hashable:
+    return _choice(attr, value) if isinstance(value, str) else _list(attr, value)
+
+
 _PARSERS: dict[str, Callable[[Attr, Any], Hashable]] = {
     "flag": _flag,
     "int": _int,
@@ -94,4 +98,5 @@ _PARSERS: dict[str, Callable[[Attr, Any], Hashable]] = {
     "dtype": _dtype,
     "axes": _list,
     "dims": _list,
+    "padding": _padding,
 }

@@ -56,6 +56,19 @@ class InferenceContext(Arguments[TensorType, SparseType]):
             raise mismatch(f"{name} must be {list(shape)} {why}, but is {x}")
         return x
 
+    def broadcast(self, *names: str) -> Shape:
+        """The shape that these inputs stretch to. Those that are absent do not count."""
+        given = {name: self[name] for name in names if name in self.inputs}
+        shape: Shape = ()
+        for x in given.values():
+            if (stretched := shapes.broadcast(shape, x.shape)) is None:
+                shown = " and ".join(f"{name} {x}" for name, x in given.items())
+                raise mismatch(
+                    f"{shown} do not broadcast: facing sizes must be equal, or one must be 1"
+                )
+            shape = stretched
+        return shape
+
     def grad_out(self, shape: Shape) -> TensorType:
         given = " and ".join(
             f"{name} {self[name]}"
@@ -69,7 +82,7 @@ class InferenceContext(Arguments[TensorType, SparseType]):
         self._columns[name] = columns
 
     def check_runtime_attrs(self) -> None:
-        for attr in self.schema.attrs:
+        for attr in self.schema.attr_named.values():
             if not attr.runtime or not (x := self.get(attr.name)):
                 continue
             count = self._columns.get(attr.name, 1)
@@ -86,7 +99,7 @@ class InferenceContext(Arguments[TensorType, SparseType]):
                 if isinstance(x, SparseType) and not spec.sparse:
                     message = f"{spec.name} must be a dense tensor, but is {x}"
                     raise ServiceError("invalid_tensor", message)
-        for attr in self.schema.attrs:
+        for attr in self.schema.attr_named.values():
             if attr.required and attr.name not in self.attrs and attr.name not in self.inputs:
                 raise invalid_attribute(f"the attribute {attr.name} is required: {attr.doc}")
             if attr.runtime and isinstance(given := self.get(attr.name), SparseType):

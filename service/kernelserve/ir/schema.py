@@ -8,7 +8,8 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 # "scale" is one number or a list of them. "dims" is a list of integers and dimension names.
-AttrKind = Literal["flag", "int", "number", "scale", "choice", "dtype", "axes", "dims"]
+# "padding" is as "axes", or one of the choices.
+AttrKind = Literal["flag", "int", "number", "scale", "choice", "dtype", "axes", "dims", "padding"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,6 +36,7 @@ class Attr:
     expected: str = ""  # describes the choices where suggesting the nearest one would mislead
     runtime: bool = False  # read on every call, so that a new value needs no new plan
     differentiable: bool = True  # the gradient operator takes it too
+    private: bool = False  # only models' graphs set it, and no request can
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,21 +64,25 @@ class Schema:
     name: str
     doc: str
     inputs: tuple[Input, ...]
-    attrs: tuple[Attr, ...] = ()
+    attrs: tuple[Attr, ...] = ()  # once it is made, only the public ones
     outputs: tuple[Output, ...]
-    example: Mapping[str, Any]  # a request body that runs
+    example: Mapping[str, Any] = field(default_factory=dict)  # a request body that runs
     private: bool = False  # only models' graphs use it, and no request can
     writes: Write | None = None
     # What it does with integers that are asked for as integers, if it keeps them exact.
-    integers: Literal["computes", "moves"] | None = None
+    # One that compares them is always exact.
+    integers: Literal["computes", "moves", "compares"] | None = None
     input_named: Mapping[str, Input] = field(init=False)
     attr_named: Mapping[str, Attr] = field(init=False)
+    public_attr_named: Mapping[str, Attr] = field(init=False)
     usual_outputs: frozenset[str] | None = field(init=False)  # None if they depend on the inputs
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "attrs", (*self.attrs, OUT_DTYPE))
+        attrs = (*self.attrs, OUT_DTYPE)
+        object.__setattr__(self, "attrs", tuple(each for each in attrs if not each.private))
         object.__setattr__(self, "input_named", {each.name: each for each in self.inputs})
-        object.__setattr__(self, "attr_named", {each.name: each for each in self.attrs})
+        object.__setattr__(self, "attr_named", {each.name: each for each in attrs})
+        object.__setattr__(self, "public_attr_named", {each.name: each for each in self.attrs})
         usual = frozenset(each.name for each in self.outputs if not each.optional)
         depends = self.writes or any(each.needs for each in self.outputs)
         object.__setattr__(self, "usual_outputs", None if depends else usual)

@@ -74,6 +74,14 @@ def transpose(builder: PlanBuilder, x: Slot, axes: Sequence[int]) -> Slot:
     return copy(builder, [(x, place)], x.dtype, shape)
 
 
+def to_channels_last(builder: PlanBuilder, x: Slot, channels_last: bool) -> Slot:
+    return x if channels_last else transpose(builder, x, (0, *range(2, x.rank), 1))
+
+
+def from_channels_last(builder: PlanBuilder, x: Slot, channels_last: bool) -> Slot:
+    return x if channels_last else transpose(builder, x, (0, x.rank - 1, *range(1, x.rank - 1)))
+
+
 def where(
     builder: PlanBuilder, condition: Slot, x: Slot, y: Slot, shape: Concrete, dtype: str
 ) -> Slot:
@@ -133,8 +141,9 @@ def arg_extreme(
         return evaluate(builder, 0, shape, "int64")
     extremes = _reduce(builder, function, x, [axis], x.dtype not in FLOAT_DTYPES)
     out = builder.new("int64", shape)
-    build = partial(_native.find, *_around(x, axis), x.dtype, last)
-    builder.emit(build, [x, extremes], [out], work=(x.size + 8 * out.size) * 8 * ELEMENT_WORK)
+    build = partial(_native.find, *around(x, axis), x.dtype, last)
+    work = (x.size + 8 * out.size) * 8 * ELEMENT_WORK + math.prod(shape[:axis]) * ROW_WORK
+    builder.emit(build, [x, extremes], [out], work=work)
     return out
 
 
@@ -145,12 +154,14 @@ def cumsum(
     x = cast(builder, x, "float32" if x.dtype in FLOAT_DTYPES else "int64")
     out = builder.new(x.dtype, x.shape)
     if out.size:
-        build = partial(_native.cumsum, *_around(x, axis), x.dtype, exclusive, reverse)
-        builder.emit(build, [x], [out], work=x.size * 8 * ELEMENT_WORK)
+        build = partial(_native.cumsum, *around(x, axis), x.dtype, exclusive, reverse)
+        work = x.size * 8 * ELEMENT_WORK + math.prod(x.shape[:axis]) * ROW_WORK
+        builder.emit(build, [x], [out], work=work)
     return out
 
 
-def _around(x: Slot, axis: int) -> tuple[int, int, int]:
+def around(x: Slot, axis: int) -> tuple[int, int, int]:
+    """x's shape as three sizes, with `axis` in the middle."""
     return math.prod(x.shape[:axis]), x.shape[axis], math.prod(x.shape[axis + 1 :])
 
 
@@ -192,7 +203,7 @@ def _wide_sum(builder: PlanBuilder, x: Slot, axes: Collection[int]) -> Slot:
         case [(outer, size, inner)]:
             out = builder.new("int64", (outer * inner,))
             build = partial(_native.wide_sum, outer, size, inner)
-            builder.emit(build, [x], [out], work=x.size * 4 * ELEMENT_WORK)
+            builder.emit(build, [x], [out], work=x.size * 4 * ELEMENT_WORK + outer * ROW_WORK)
             return out
         case _:
             order = sorted(range(x.rank), key=lambda axis: axis in axes)

@@ -13,6 +13,7 @@ from kernelserve.ir.sizes import LARGEST, Size
 ELEMENT_WORK = 16  # of one element in one pass over memory
 ROW_WORK = 2_000  # of starting a loop along a row, however short that is
 SCATTERED_ROW_WORK = 10_000  # of reaching a row that may lie anywhere in memory
+STEP_WORK = 50_000  # of a recurrent layer's step, however narrow that is
 
 
 class Cost(NamedTuple):

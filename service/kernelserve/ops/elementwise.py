@@ -1,4 +1,4 @@
-"""The six operators of two broadcast tensors."""
+"""Arithmetic on two broadcast tensors."""
 
 from __future__ import annotations
 
@@ -59,7 +59,6 @@ def _aligned(ctx: LoweringContext) -> tuple[Slot, Slot]:
 def _lower(name: str, ctx: LoweringContext) -> None:
     (x, y), activation = _aligned(ctx), ctx.attr("activation")
     value = apply(activation, apply(name, real(ctx, "x", x), real(ctx, "y", y)))
-    # Scales and zero points are float32, so with them nothing is exact.
     ctx.compute(to_output(ctx, value), exact=ctx.is_exact and activation in (None, "relu"))
 
 
@@ -113,4 +112,15 @@ def _declare(name: str, formula: str) -> Iterator[Operator]:
     yield gradient_of(forward, partial(_lower_gradient, name), (2, 3))
 
 
-OPERATORS = tuple(op for item in _FORMULAS.items() for op in _declare(*item))
+_POW = Operator(
+    name="pow",
+    doc="`x ** y`, where either side may broadcast.",
+    inputs=(Input("x", "The base"), Input("y", "The exponent")),
+    outputs=(Output("out", "The broadcast result"),),
+    infer=lambda ctx: {"out": TensorType(ctx.dtype(), ctx.broadcast("x", "y"))},
+    lower=lambda ctx: ctx.compute(apply("pow", ctx["x"], ctx["y"]), exact=ctx.is_exact),
+    integers="computes",
+    example={"inputs": {"x": [1, 2, 3], "y": 2}},
+)
+
+OPERATORS = (*(op for item in _FORMULAS.items() for op in _declare(*item)), _POW)

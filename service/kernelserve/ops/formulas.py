@@ -46,7 +46,6 @@ OPERATORS = (
         outputs=(Output("out", "The broadcast result"),),
         infer=_infer,
         lower=_lower,
-        example={},
         private=True,
     ),
 )

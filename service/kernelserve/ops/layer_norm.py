@@ -16,11 +16,15 @@ from kernelserve.lowering.cost import ELEMENT_WORK, ROW_WORK
 from kernelserve.lowering.formula import evaluate
 
 
-def _infer(ctx: InferenceContext) -> Types:
-    x, epsilon = ctx["x"], ctx.attr("epsilon")
-    (axis,) = ctx.axes("axis", x)
-    if epsilon < 0:
+def check_epsilon(ctx: InferenceContext) -> None:
+    if (epsilon := ctx.attr("epsilon")) < 0:
         raise invalid_attribute(f"epsilon must not be negative, but is {epsilon}")
+
+
+def infer_rows(ctx: InferenceContext) -> Types:
+    x = ctx["x"]
+    (axis,) = ctx.axes("axis", x)
+    check_epsilon(ctx)
     row = x.shape[axis:]
     flat = (sizes.product(row),)
     for name in ("scale", "bias"):
@@ -104,7 +108,7 @@ _LAYER_NORM = Operator(
         Output("mean", "float32, shaped like the dimensions before `axis`", optional=True),
         Output("variance", "As `mean`; biased, and without `epsilon`", optional=True),
     ),
-    infer=_infer,
+    infer=infer_rows,
     lower=_lower,
     example={"inputs": {"x": [[1, 2, 3], [4, 6, 8]], "scale": [1, 1, 2], "bias": [0, 0, 1]}},
 )

@@ -8,71 +8,38 @@ from itertools import permutations
 
 from kernelserve import _native
 from kernelserve.errors import ServiceError
-from kernelserve.ir import shapes, sizes
-from kernelserve.ir.arguments import Arguments
-from kernelserve.ir.inference import InferenceContext, invalid_attribute, mismatch
+from kernelserve.ir.arguments import AnyArguments
+from kernelserve.ir.inference import InferenceContext, invalid_attribute
 from kernelserve.ir.operator import Operator, Types
+from kernelserve.ir.recurrence import (
+    DIRECTION,
+    activation_attrs,
+    check_layer,
+    check_optional,
+    recurrence_of,
+)
 from kernelserve.ir.schema import Attr, Input, Output
-from kernelserve.ir.shapes import Shape
 from kernelserve.ir.sizes import Size
-from kernelserve.ir.types import SparseType, TensorType
+from kernelserve.ir.types import TensorType
 from kernelserve.lowering.blocks import cast
 from kernelserve.lowering.context import LoweringContext
-from kernelserve.lowering.cost import ELEMENT_WORK
+from kernelserve.lowering.cost import ELEMENT_WORK, STEP_WORK
 from kernelserve.lowering.formula import evaluate
 from kernelserve.wire import FLOAT_DTYPES
 
 from .quantization import BYTE_DTYPES, check_depth, scale_attrs
 
-_ACTIVATIONS = ("sigmoid", "tanh", "relu", "identity")
 _ROLES = {"gate": "sigmoid", "candidate": "tanh", "cell": "tanh"}
 _SCALES = ("x_scale", "x_zero_point", "weight_scale")
 _QUANTIZED = ("uint8", "int8", "int8")
 _OUTPUTS = ("hidden", "h_n", "c_n", "cell")
-# A step takes as long as this much work, however narrow it is.
-_STEP_WORK = 50_000
-_WIDEST = 1 << 20  # beyond this, oneDNN's 32-bit offsets could overflow
 
 
-def _units(ctx: InferenceContext) -> Size:
-    """Checks the weights against x and each other, and returns D."""
-    x, weight_x, weight_h = ctx["x"], ctx["weight_x"], ctx["weight_h"]
-    if x.rank not in (2, 3):
-        raise mismatch(f"x must be packed [steps, M] or padded [T, N, M], but is {x}")
-    transposed = ". PyTorch stores it transposed."
-    inputs, units = x.shape[-1], weight_x.shape[-1] // 4 if weight_x.rank else 0
-    if shapes.differ(weight_x.shape, (inputs, 4 * units)):
-        hint = transposed if weight_x.shape[1:] == (inputs,) else ""
-        raise mismatch(
-            f"weight_x must be [M, 4D] = [{inputs}, 4D] to match x {x}, but is {weight_x}{hint}"
-        )
-    if shapes.differ(weight_h.shape, (units, 4 * units)):
-        is_transposed = weight_h.rank == 2 and weight_h.shape[0] == 4 * weight_h.shape[1]
-        raise mismatch(
-            f"weight_h must be [D, 4D] = [{units}, {4 * units}] to match weight_x {weight_x}, "
-            f"but is {weight_h}{transposed * is_transposed}"
-        )
-    if sizes.exceeds(inputs, _WIDEST) or sizes.exceeds(units, _WIDEST):
-        message = f"M and D may be at most {_WIDEST:,}, but weight_x is {weight_x}"
-        raise ServiceError("too_large", message)
-    return units
-
-
-def _sequences(ctx: InferenceContext) -> Size:
-    x, lengths = ctx["x"], ctx.get("lengths")
-    if x.rank == 2 and lengths and lengths.rank != 1:
-        raise mismatch(f"lengths must be [N], a length for each sequence, but is {lengths}")
-    padded = x.shape[0 if ctx.attr("batch_first") else 1]
-    if x.rank == 3 and lengths:
-        ctx.shaped("lengths", (padded,), f"for the sequences of x {x}")
-    return padded if x.rank == 3 else lengths.size if lengths else 1
-
-
-def _dtypes(ctx: Arguments[TensorType, SparseType]) -> tuple[str, ...]:
+def _dtypes(ctx: AnyArguments) -> tuple[str, ...]:
     return tuple(ctx[name].dtype for name in ("x", "weight_x", "weight_h"))
 
 
-def _state_dtypes(ctx: Arguments[TensorType, SparseType]) -> tuple[str, str]:
+def _state_dtypes(ctx: AnyArguments) -> tuple[str, str]:
     """Those of h and of c, as they are returned."""
     return (ctx.dtype("uint8"), "float32") if _dtypes(ctx) == _QUANTIZED else (ctx.dtype(),) * 2
 
@@ -94,19 +61,12 @@ def _check_quantization(ctx: InferenceContext, units: Size) -> None:
 
 
 def _infer(ctx: InferenceContext) -> Types:
-    x, units, sequences = ctx["x"], _units(ctx), _sequences(ctx)
-    each_step, final = (*x.shape[:-1], units), (sequences, units)
-    optional: dict[str, tuple[Shape, str]] = {
-        "bias": ((4 * units,), "4D"),
-        "peepholes": ((3 * units,), "3D"),
-        "h0": (final, "N, D"),
-        "c0": (final, "N, D"),
-    }
-    for name, (shape, form) in optional.items():
-        if name in ctx.inputs:
-            ctx.shaped(name, shape, f"({form}) to match x {x} and weight_h {ctx['weight_h']}")
-    if "lengths" in ctx.inputs:
-        ctx.indices("lengths")
+    _, _, sequences, units = check_layer(ctx, gates=4)
+    each_step, final = (*ctx["x"].shape[:-1], units), (sequences, units)
+    check_optional(ctx, "bias", (4 * units,), "4D")
+    check_optional(ctx, "peepholes", (3 * units,), "3D")
+    check_optional(ctx, "h0", final, "N, D")
+    check_optional(ctx, "c0", final, "N, D")
     _check_quantization(ctx, units)
     hidden, cell = _state_dtypes(ctx)
     return {
@@ -117,16 +77,6 @@ def _infer(ctx: InferenceContext) -> Types:
     }
 
 
-def _layout(ctx: LoweringContext) -> tuple[str, int, int]:
-    """x's layout, its steps (in all if it is packed), and the number of sequences."""
-    x, lengths = ctx["x"], ctx.get("lengths")
-    if x.rank == 2:
-        return "packed", x.shape[0], lengths.size if lengths else 1
-    if ctx.attr("batch_first"):
-        return "batch_major", x.shape[1], x.shape[0]
-    return "time_major", x.shape[0], x.shape[1]
-
-
 def _gate_blocks(ctx: LoweringContext) -> tuple[int, ...]:
     order: str = ctx.attr("gate_order")
     return tuple(order.index(gate) for gate in "ifco")
@@ -134,7 +84,7 @@ def _gate_blocks(ctx: LoweringContext) -> tuple[int, ...]:
 
 def _lower(ctx: LoweringContext) -> None:
     builder, x, weight_x, weight_h = ctx.builder, ctx["x"], ctx["weight_x"], ctx["weight_h"]
-    units, (layout, steps, sequences) = weight_h.shape[0], _layout(ctx)
+    layout, steps, sequences, units = recurrence_of(ctx)
     hidden, cell = _state_dtypes(ctx)
     optional = [ctx.floats(name) for name in ("bias", "peepholes", "h0", "c0")]
     optional += [ctx.get("lengths") and ctx.indices("lengths"), *map(ctx.runtime, _SCALES)]
@@ -169,7 +119,7 @@ def _lower(ctx: LoweringContext) -> None:
         cell=cell,
     )
     weights = weight_x.size + weight_h.size
-    row_work = 2 * weights + 20 * units * ELEMENT_WORK + _STEP_WORK
+    row_work = 2 * weights + 20 * units * ELEMENT_WORK + STEP_WORK
     builder.emit(
         build,
         [x, weight_x, weight_h, *optional],
@@ -208,14 +158,8 @@ OPERATORS = (
                 expected="an arrangement of i, f, c and o: 'ifco' for PyTorch and Keras, "
                 "'cifo' for PaddlePaddle, 'iofc' for ONNX",
             ),
-            Attr("reverse", "flag", False, "Walk each sequence from its own last step"),
-            Attr("batch_first", "flag", False, "A padded `x` is [N, T, M]"),
-            *(
-                Attr(
-                    f"{role}_activation", "choice", default, f"Of the {role}", choices=_ACTIVATIONS
-                )
-                for role, default in _ROLES.items()
-            ),
+            *DIRECTION,
+            *activation_attrs(_ROLES),
             *scale_attrs("x"),
             Attr("weight_scale", "scale", 1, "Of both int8 weights: one per column", runtime=True),
         ),

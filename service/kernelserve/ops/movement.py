@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from typing import Any
 
 from kernelserve.ir import shapes, sizes
-from kernelserve.ir.arguments import Arguments
+from kernelserve.ir.arguments import AnyArguments
 from kernelserve.ir.inference import InferenceContext, invalid_attribute, mismatch
 from kernelserve.ir.operator import Operator, Types, gradient_of
 from kernelserve.ir.schema import Attr, Input, Output
 from kernelserve.ir.shapes import Concrete, inverse, strides_of
-from kernelserve.ir.types import SparseType, TensorType
+from kernelserve.ir.types import TensorType
 from kernelserve.lowering.blocks import Placement, cast, copy, transpose
 from kernelserve.lowering.context import LoweringContext
 from kernelserve.lowering.slots import Slot
@@ -34,7 +34,7 @@ def _pass_gradient(ctx: LoweringContext) -> None:
     ctx.gradient("x", lambda _: ctx["grad_out"])
 
 
-def _permutation(ctx: Arguments[TensorType, SparseType]) -> list[int]:
+def _permutation(ctx: AnyArguments) -> list[int]:
     x = ctx["x"]
     return list(range(x.rank))[::-1] if ctx.attr("axes") is None else ctx.axes("axes", x)
 
@@ -54,7 +54,7 @@ def _transpose_gradient(ctx: LoweringContext) -> None:
     ctx.gradient("x", lambda _: transpose(ctx.builder, ctx["grad_out"], inverse(_permutation(ctx))))
 
 
-def _slices(ctx: Arguments[TensorType, SparseType]) -> Iterator[tuple[int, Any, Any, int]]:
+def _slices(ctx: AnyArguments) -> Iterator[tuple[int, Any, Any, int]]:
     """The axis, start, end and step of each."""
     x, starts, ends = ctx["x"], list(ctx.attr("starts")), list(ctx.attr("ends"))
     axes = list(range(len(starts))) if ctx.attr("axes") is None else ctx.axes("axes", x)
@@ -152,7 +152,7 @@ def _cast(ctx: LoweringContext) -> None:
 
 _X = Input("x", "Any tensor")
 _MATRIX = [[1, 2, 3], [4, 5, 6]]
-_SIZES = "integers, or names of dimensions"
+_SIZES = "integers, or arithmetic on names of dimensions"
 
 _RESHAPE = Operator(
     name="reshape",

@@ -9,13 +9,13 @@ from typing import NamedTuple
 
 from kernelserve.errors import ServiceError
 from kernelserve.ir import shapes, sizes
-from kernelserve.ir.arguments import Arguments
+from kernelserve.ir.arguments import AnyArguments
 from kernelserve.ir.inference import InferenceContext, mismatch
 from kernelserve.ir.operator import Operator, Types, gradient_of
 from kernelserve.ir.schema import Attr, Input, Output
 from kernelserve.ir.shapes import Concrete, Shape
 from kernelserve.ir.sizes import Size
-from kernelserve.ir.types import SparseType, TensorType
+from kernelserve.ir.types import TensorType
 from kernelserve.lowering import gemm
 from kernelserve.lowering.blocks import cast, sum_to
 from kernelserve.lowering.context import LoweringContext
@@ -80,14 +80,17 @@ def _infer_matmul(ctx: InferenceContext) -> Types:
     return _result(ctx, shape, y_rows, sizes.product(columns))
 
 
-def _is_quantized(ctx: Arguments[TensorType, SparseType]) -> bool:
-    return ctx["x"].dtype in BYTE_DTYPES and ctx["y"].dtype == "int8"
+def _is_quantized(ctx: AnyArguments, depth: Size) -> bool:
+    """An unsigned y that is too deep for the integer kernels is multiplied as floats."""
+    x, y = ctx["x"].dtype, ctx["y"].dtype
+    return {x, y} <= BYTE_DTYPES and (y == "int8" or not sizes.exceeds(depth, gemm.DEEPEST))
 
 
 def _result(ctx: InferenceContext, shape: Shape, depth: Size, columns: Size) -> Types:
-    if _is_quantized(ctx):
+    if _is_quantized(ctx, depth):
         check_depth(depth, f"x {ctx['x']} by y {ctx['y']}")
     ctx.per_column("y_scale", columns)
+    ctx.per_column("y_zero_point", columns)
     return {"out": TensorType(ctx.dtype(), shape)}
 
 
@@ -153,7 +156,7 @@ def _lower(arrange: Callable[[LoweringContext, Concrete], _Product], ctx: Loweri
     if ctx.is_exact and product.activation in (None, "relu"):
         return _lower_exact(ctx, product)
     quantization: tuple[Slot | None, ...] = ()
-    if _is_quantized(ctx):
+    if _is_quantized(ctx, product.x.columns):
         terms = "x_scale", "x_zero_point", "y_scale", "y_zero_point"
         quantization = tuple(map(ctx.runtime, terms))
     else:
@@ -189,7 +192,7 @@ def _lower_gradient(
 
 _FACTORS = (
     Input("x", "The left factor; uint8 or int8 for an integer product"),
-    Input("y", "The right factor; int8 for an integer product", weight=True),
+    Input("y", "The right factor; int8 or uint8 for an integer product", weight=True),
 )
 _SCALES = (*scale_attrs("x"), *scale_attrs("y", per_column=True), *scale_attrs("out"))
 _EXAMPLE = {"x": [[1, 2, 3], [4, 5, 6]], "y": [[1, 0], [0, 1], [1, 1]]}

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+from functools import partial
+
+from kernelserve import _native
 from kernelserve.ir import sizes
-from kernelserve.ir.arguments import Arguments
+from kernelserve.ir.arguments import AnyArguments
 from kernelserve.ir.inference import InferenceContext, invalid_attribute, mismatch
 from kernelserve.ir.operator import Operator, Types
 from kernelserve.ir.schema import Attr, Input, Output
 from kernelserve.ir.sizes import Size
-from kernelserve.ir.types import SparseType, TensorType
+from kernelserve.ir.types import TensorType
 from kernelserve.lowering import gemm
 from kernelserve.lowering.context import LoweringContext
+from kernelserve.lowering.cost import ELEMENT_WORK
 from kernelserve.lowering.formula import Expression, Formula, apply, of
 from kernelserve.lowering.slots import Slot
 
@@ -32,7 +36,7 @@ def real(ctx: LoweringContext, name: str, q: Slot, *, transposed: bool = False) 
     """The real values of `q`, by the attributes that start with `name`."""
     value = of(q)
     if zero_point := ctx.runtime(f"{name}_zero_point"):
-        value -= zero_point
+        value -= zero_point.view((zero_point.size, 1)) if transposed else zero_point
     if scale := ctx.runtime(f"{name}_scale"):
         value *= scale.view((scale.size, 1)) if transposed else scale
     return value
@@ -49,7 +53,7 @@ def to_output(ctx: LoweringContext, value: Expression) -> Formula:
     return result
 
 
-def is_scaled(ctx: Arguments[TensorType, SparseType], *names: str) -> bool:
+def is_scaled(ctx: AnyArguments, *names: str) -> bool:
     """Whether any of these operands has a scale or a zero point."""
     return any(f"{name}_{part}" in ctx.inputs for name in names for part in ("scale", "zero_point"))
 
@@ -66,14 +70,35 @@ def _infer_quantize(ctx: InferenceContext) -> Types:
     x, dtype = ctx["x"], ctx.dtype("uint8")
     if dtype not in BYTE_DTYPES:
         raise invalid_attribute(f"out_dtype must be uint8 or int8, but is {dtype}")
-    ctx.per_column("out_scale", x.shape[-1] if x.shape else 1)
+    for name in ("out_scale", "out_zero_point"):
+        ctx.per_column(name, x.shape[-1] if x.shape else 1)
     return {"out": TensorType(dtype, x.shape)}
 
 
 def _infer_dequantize(ctx: InferenceContext) -> Types:
     x = ctx["x"]
-    ctx.per_column("x_scale", x.shape[-1] if x.shape else 1)
+    for name in ("x_scale", "x_zero_point"):
+        ctx.per_column(name, x.shape[-1] if x.shape else 1)
     return {"out": TensorType(ctx.dtype("float32"), x.shape)}
+
+
+def _infer_dynamic(ctx: InferenceContext) -> Types:
+    return {
+        "out": TensorType("uint8", ctx["x"].shape),
+        "scale": TensorType("float32", ()),
+        "zero_point": TensorType("uint8", ()),
+    }
+
+
+def _lower_dynamic(ctx: LoweringContext) -> None:
+    outputs = {name: ctx.builder.new(*ctx.form(name)) for name in ctx.wanted}
+    ctx.results.update(outputs)
+    ctx.builder.emit(
+        partial(_native.dynamic_quantize),
+        [ctx.floats("x")],
+        [outputs.get(name) for name in ("out", "scale", "zero_point")],
+        work=ctx["x"].size * ELEMENT_WORK,
+    )
 
 
 OPERATORS = (
@@ -99,5 +124,18 @@ OPERATORS = (
             "inputs": {"x": {"dtype": "uint8", "shape": [3], "data": [28, 128, 228]}},
             "attrs": {"x_scale": 0.01, "x_zero_point": 128},
         },
+    ),
+    Operator(
+        name="dynamic_quantize",
+        doc="ONNX's DynamicQuantizeLinear: spreads the range of `x`, with zero, over a uint8.",
+        inputs=(Input("x", "Real values"),),
+        outputs=(
+            Output("out", "uint8, shaped like `x`"),
+            Output("scale", "One float32; 1 if `x` is empty or all zeros"),
+            Output("zero_point", "One uint8"),
+        ),
+        infer=_infer_dynamic,
+        lower=_lower_dynamic,
+        private=True,
     ),
 )

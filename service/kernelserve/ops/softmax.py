@@ -38,9 +38,9 @@ def _infer_softmax(ctx: InferenceContext) -> Types:
     return like_x(ctx)
 
 
-def _lower_softmax(ctx: LoweringContext) -> None:
+def _lower_softmax(ctx: LoweringContext, *, log: bool = False) -> None:
     (axis,) = ctx.axes("axis", ctx["x"])
-    ctx.results["out"] = _softmax(ctx.builder, ctx["x"], axis, ctx.dtype())
+    ctx.results["out"] = _softmax(ctx.builder, ctx["x"], axis, ctx.dtype(), log=log)
 
 
 def _lower_softmax_gradient(ctx: LoweringContext) -> None:
@@ -133,6 +133,16 @@ _SOFTMAX = Operator(
     lower=_lower_softmax,
     example={"inputs": {"x": _LOGITS}},
 )
+_LOG_SOFTMAX = Operator(
+    name="log_softmax",
+    doc="`log(softmax(x))` along an axis, which stays finite where the softmax rounds to 0.",
+    inputs=_SOFTMAX.inputs,
+    attrs=(Attr("axis", "int", -1, "The axis whose exponentials sum to 1"),),
+    outputs=_SOFTMAX.outputs,
+    infer=_infer_softmax,
+    lower=partial(_lower_softmax, log=True),
+    example=_SOFTMAX.example,
+)
 _SOFTMAX_LOSS = Operator(
     name="softmax_cross_entropy",
     doc="The cross-entropy of `softmax(logits)` against labels, for each example.",
@@ -163,6 +173,7 @@ _SIGMOID_LOSS = Operator(
 OPERATORS = (
     _SOFTMAX,
     gradient_of(_SOFTMAX, _lower_softmax_gradient, (2, 3)),
+    _LOG_SOFTMAX,
     _SOFTMAX_LOSS,
     gradient_of(_SOFTMAX_LOSS, _lower_softmax_loss_gradient, (2,)),
     _SIGMOID_LOSS,

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-
 from kernelserve.ir.inference import InferenceContext
 from kernelserve.ir.operator import Operator, Types, gradient_of
 from kernelserve.ir.schema import Attr, Input, Output
@@ -20,6 +18,7 @@ _ACTIVATIONS = {
     "swish": "`x * sigmoid(x)`, also called SiLU.",
 }
 _OTHERS = {"exp": "The exponential.", "log": "The natural logarithm.", "sqrt": "The square root."}
+_EXACT = ("relu", "abs")
 
 ACTIVATION = Attr("activation", "choice", None, "Applied to the result", choices=(*_ACTIVATIONS,))
 
@@ -45,26 +44,33 @@ def like_x(ctx: InferenceContext) -> Types:
     return {"out": TensorType(ctx.dtype(), ctx["x"].shape)}
 
 
-def _declare(name: str, doc: str) -> Iterator[Operator]:
+def _declare(name: str, doc: str) -> Operator:
     def lower(ctx: LoweringContext) -> None:
-        ctx.compute(apply(name, ctx["x"]), exact=name == "relu" and ctx.is_exact)
+        ctx.compute(apply(name, ctx["x"]), exact=name in _EXACT and ctx.is_exact)
 
-    def lower_gradient(ctx: LoweringContext) -> None:
-        if ctx.wants("grad_x"):
-            ctx.compute(backward(name, ctx["x"], ctx["grad_out"]), "grad_x")
-
-    forward = Operator(
+    return Operator(
         name=name,
         doc=doc,
         inputs=(Input("x", "Any tensor"),),
         outputs=(Output("out", "Shaped like `x`"),),
         infer=like_x,
         lower=lower,
-        integers="computes" if name == "relu" else None,
+        integers="computes" if name in _EXACT else None,
         example={"inputs": {"x": [0.5, 1, 2]}},
     )
-    yield forward
-    yield gradient_of(forward, lower_gradient, (3,))
 
 
-OPERATORS = tuple(op for item in (_ACTIVATIONS | _OTHERS).items() for op in _declare(*item))
+def _with_gradient(name: str, doc: str) -> tuple[Operator, Operator]:
+    def lower_gradient(ctx: LoweringContext) -> None:
+        if ctx.wants("grad_x"):
+            ctx.compute(backward(name, ctx["x"], ctx["grad_out"]), "grad_x")
+
+    forward = _declare(name, doc)
+    return forward, gradient_of(forward, lower_gradient, (3,))
+
+
+OPERATORS = (
+    *(op for item in (_ACTIVATIONS | _OTHERS).items() for op in _with_gradient(*item)),
+    _declare("abs", "The absolute value."),
+    _declare("erf", "The error function."),
+)

@@ -279,8 +279,8 @@ def _parse_attrs(
     """Those that shape the plan, bar defaults, and the run-time ones, which may be names."""
     fixed, runtime = {}, {}
     for name in sorted(attrs):
-        if (attr := operator.attr_named.get(name)) is None:
-            raise unknown_name("unknown_attribute", "attribute", name, operator.attr_named)
+        if (attr := operator.public_attr_named.get(name)) is None:
+            raise unknown_name("unknown_attribute", "attribute", name, operator.public_attr_named)
         if (value := attrs[name]) is None:
             continue
         if attr.runtime:

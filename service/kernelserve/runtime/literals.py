@@ -15,6 +15,8 @@ def whole_dtype(schema: Schema, role: str, attrs: Mapping[str, Any]) -> str | No
     """The integer dtype that an input's numbers should have if they are all whole, if any."""
     if (spec := schema.input_named.get(role)) and spec.indices:
         return "int64"
+    if schema.integers == "compares":
+        return "int64"
     wanted: str = attrs.get("dtype") or attrs.get("out_dtype") or ""
     if not schema.integers or "int" not in wanted:
         return None

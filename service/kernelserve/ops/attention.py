@@ -1,0 +1,228 @@
+"""Scaled dot-product attention."""
+
+from __future__ import annotations
+
+import math
+from functools import partial
+from typing import Any, Generic, NamedTuple
+
+from kernelserve import _native
+from kernelserve.errors import ServiceError
+from kernelserve.ir import shapes, sizes
+from kernelserve.ir.arguments import AnyArguments
+from kernelserve.ir.inference import InferenceContext, invalid_attribute, mismatch
+from kernelserve.ir.operator import Operator, Types
+from kernelserve.ir.schema import Attr, Input, Output
+from kernelserve.ir.shapes import Concrete, S, Shape, padded, strides_of
+from kernelserve.ir.types import TensorType
+from kernelserve.lowering.context import LoweringContext
+from kernelserve.lowering.cost import ELEMENT_WORK
+from kernelserve.lowering.formula import evaluate
+from kernelserve.wire import FLOAT_DTYPES
+
+_OPERANDS = ("query", "key", "value")
+_LANES = 16  # the kernel takes queries a whole vector at a time
+_HEAD_WORK = 20_000  # a head takes as long as this much work, however small it is
+
+
+class _Heads(NamedTuple, Generic[S]):
+    """A tensor seen as [*leading, rows, size], where the last leading dimension is the heads."""
+
+    leading: tuple[S, ...]
+    rows: S
+    size: S
+
+
+def _check_attributes(ctx: InferenceContext) -> None:
+    heads, kv_heads, softcap = map(ctx.attr, ("heads", "kv_heads", "softcap"))
+    for name, count in ("heads", heads), ("kv_heads", kv_heads):
+        if count is not None and not 1 <= count < 1 << 31:
+            raise invalid_attribute(f"{name} must be at least 1 and below 2**31, but is {count}")
+    if kv_heads and not heads:
+        raise invalid_attribute(
+            "kv_heads needs heads; without them, the heads are the third dimension from last"
+        )
+    if kv_heads and heads % kv_heads:
+        raise invalid_attribute(
+            f"heads must be a multiple of kv_heads, but they are {heads} and {kv_heads}"
+        )
+    if softcap < 0:
+        raise invalid_attribute(f"softcap must not be negative, but is {softcap}")
+
+
+def _heads_of(ctx: AnyArguments, name: str) -> _Heads[Any]:
+    x = ctx[name]
+    count = ctx.attr("heads") if name == "query" else ctx.attr("kv_heads") or ctx.attr("heads")
+    if x.rank < 2:
+        form = "[..., length, heads * size]" if count else "[..., heads, length, size]"
+        raise mismatch(f"{name} must be {form}, but is {x}")
+    *leading, rows, columns = x.shape
+    if not count:
+        return _Heads(tuple(leading), rows, columns)
+    if sizes.differ(columns // count * count, columns):
+        raise mismatch(f"the last dimension of {name} {x} does not divide into {count} heads")
+    return _Heads((*leading, count), rows, columns // count)
+
+
+def _grouped(heads: int, kv_heads: int) -> int:
+    """The heads that the key's stand for: the query's, if those share them out evenly."""
+    return heads if 1 < kv_heads < heads and heads % kv_heads == 0 else kv_heads
+
+
+def _leading(ctx: InferenceContext, query: Shape, key: Shape, value: Shape) -> Shape:
+    shared = shapes.broadcast(key, value)
+    if query and shared and shared[-1] != 1 and query[-1] not in (1, shared[-1]):
+        shared = (*shared[:-1], sizes.deferred(_grouped, query[-1], shared[-1]))
+    if shared is None or (leading := shapes.broadcast(query, shared)) is None:
+        raise mismatch(
+            f"query {ctx['query']}, key {ctx['key']} and value {ctx['value']} must have batch "
+            "dimensions that broadcast, and the query's heads must be a multiple of the others'"
+        )
+    return leading
+
+
+def _check_mask(mask: TensorType, scores: Shape) -> None:
+    if mask.dtype != "bool" and mask.dtype not in FLOAT_DTYPES:
+        raise ServiceError(
+            "dtype_mismatch",
+            f"mask must be bool, or floats to add to the scores, but is {mask.dtype} {mask}. "
+            "Cast a mask of ones and zeros to bool.",
+        )
+    if not shapes.may_stretch(mask.shape, scores):
+        raise mismatch(
+            f"mask must broadcast to the scores, [..., heads, queries, keys] = {list(scores)}, "
+            f"but is {mask}"
+        )
+
+
+def _infer(ctx: InferenceContext) -> Types:
+    _check_attributes(ctx)
+    query, key, value = (_heads_of(ctx, name) for name in _OPERANDS)
+    if sizes.differ(query.size, key.size):
+        raise mismatch(
+            f"query {ctx['query']} and key {ctx['key']} must have heads of one size, "
+            f"but have {query.size} and {key.size}"
+        )
+    if sizes.differ(key.rows, value.rows):
+        raise mismatch(
+            f"key {ctx['key']} and value {ctx['value']} must have one length, "
+            f"but have {key.rows} and {value.rows}"
+        )
+    leading = _leading(ctx, query.leading, key.leading, value.leading)
+    if mask := ctx.get("mask"):
+        _check_mask(mask, (*leading, query.rows, key.rows))
+    if ctx.attr("heads"):
+        shape = (*leading[:-1], query.rows, leading[-1] * value.size)
+    else:
+        shape = (*leading, query.rows, value.size)
+    return {"out": TensorType(ctx.dtype(), shape)}
+
+
+def _layout(
+    dtype: str, x: _Heads[int], leading: Concrete, group: int, *, joined: bool
+) -> tuple[str, Concrete, int]:
+    """The strides of x's matrices, with the heads as [key heads, group], and of their rows.
+
+    `leading` is the result's. The heads of a `joined` tensor lie side by side in each row.
+    """
+    *batch, heads = padded(x.leading, len(leading))
+    split = (heads // group, group) if heads == leading[-1] else (heads, 1)
+    if joined:
+        *strides, row, outer, inner, _ = strides_of((*batch, x.rows, *split, x.size))
+    else:
+        *strides, outer, inner, row, _ = strides_of((*batch, *split, x.rows, x.size))
+    along = zip((*batch, *split), (*strides, outer, inner), strict=True)
+    return dtype, tuple(0 if size == 1 else step for size, step in along), 0 if x.rows == 1 else row
+
+
+def _lower(ctx: LoweringContext) -> None:
+    builder, (dtype, shape), joined = ctx.builder, ctx.form(), ctx.attr("heads")
+    query, key, value = (_heads_of(ctx, name) for name in _OPERANDS)
+    if 0 in shape or key.rows == 0:
+        ctx.compute(0)
+        return
+    out = ctx.results["out"] = builder.new(dtype, shape)
+    operands = [ctx[name] for name in _OPERANDS]
+    if key.size == 0:  # heads of one zero have the same scores
+        query, key = query._replace(size=1), key._replace(size=1)
+        operands[:2] = (evaluate(builder, 0, (*x.leading, x.rows), "float32") for x in (query, key))
+
+    leading = (*shape[:-2], joined) if joined else padded(shape[:-2], 1)
+    kv_heads = max((1, *key.leading[-1:], *value.leading[-1:]))
+    group = leading[-1] // kv_heads if kv_heads > 1 else 1
+    layout = partial(_layout, leading=leading, group=group, joined=bool(joined))
+    mask, mask_layout, mask_columns = ctx.get("mask"), None, 1
+    if mask:
+        *outer, rows, mask_columns = padded(mask.shape, 2)
+        mask_layout = layout(mask.dtype, _Heads(tuple(outer), rows, mask_columns), joined=False)
+    build = partial(
+        _native.attention,
+        heads=(*leading[:-1], leading[-1] // group, group),
+        queries=query.rows,
+        keys=key.rows,
+        key_size=key.size,
+        value_size=value.size,
+        query=layout(operands[0].dtype, query),
+        key=layout(operands[1].dtype, key),
+        value=layout(operands[2].dtype, value),
+        out=layout(dtype, _Heads(leading, query.rows, value.size)),
+        mask=mask_layout,
+        mask_has_columns=mask_columns > 1,
+        scale=key.size**-0.5 if ctx.attr("scale") is None else ctx.attr("scale"),
+        softcap=ctx.attr("softcap"),
+        is_causal=ctx.attr("is_causal"),
+        zero_masked_rows=ctx.attr("zero_masked_rows"),
+    )
+    lanes, width = -(-query.rows // _LANES) * _LANES, key.size + value.size
+    head_work = lanes * (2 * key.rows * (width + ELEMENT_WORK) + width * ELEMENT_WORK) + _HEAD_WORK
+    builder.emit(build, [*operands, mask], [out], work=math.prod(leading) * head_work)
+
+
+_private = partial(Attr, private=True)
+
+
+OPERATORS = (
+    Operator(
+        name="attention",
+        doc="`softmax(query @ key.T * scale + mask) @ value`, as PyTorch's "
+        "`scaled_dot_product_attention`. Its memory is linear in the lengths. "
+        "A query that may see no key gives zeros.",
+        inputs=(
+            Input("query", "[..., heads, L, E]"),
+            Input("key", "[..., kv_heads, S, E], where `kv_heads` divides `heads`"),
+            Input("value", "Like `key`, with any head size V"),
+            Input(
+                "mask",
+                "Broadcasts to [..., heads, L, S]. Floats are added to the scores; "
+                "a bool is true where the query may see the key",
+                optional=True,
+                data=False,
+            ),
+        ),
+        attrs=(
+            Attr("is_causal", "flag", False, "Query `i` sees only keys 0 to `i`, within any mask"),
+            Attr("scale", "number", None, "Multiplies the scores; `1 / sqrt(E)` if absent"),
+            _private("heads", "int", None, "`query` and `out` are [..., L, heads * size]"),
+            _private("kv_heads", "int", None, "The same for `key` and `value`; it divides `heads`"),
+            _private(
+                "softcap", "number", 0, "Unless 0, `softcap * tanh(score / softcap)` is masked"
+            ),
+            _private(
+                "zero_masked_rows",
+                "flag",
+                True,
+                "A query that may see no key gives zeros, and not a plain softmax's NaN",
+            ),
+        ),
+        outputs=(Output("out", "[..., heads, L, V]"),),
+        infer=_infer,
+        lower=_lower,
+        example={
+            "inputs": {
+                "query": [[1, 0], [0, 1]],
+                "key": [[1, 0], [0, 1], [1, 1]],
+                "value": [[1, 2], [3, 4], [5, 6]],
+            }
+        },
+    ),
+)

@@ -1,0 +1,91 @@
+"""Comparisons, and the operators that choose between elements."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from kernelserve.ir.inference import InferenceContext
+from kernelserve.ir.operator import Operator, Types
+from kernelserve.ir.schema import Input, Output
+from kernelserve.ir.types import TensorType
+from kernelserve.lowering.blocks import where
+from kernelserve.lowering.context import LoweringContext
+from kernelserve.lowering.formula import Formula, apply, of
+from kernelserve.lowering.slots import Slot
+from kernelserve.wire import FLOAT_DTYPES
+
+_COMPARISONS = {
+    "equal": ("==", lambda x, y: apply("equal", x, y)),
+    "not_equal": ("!=", lambda x, y: apply("equal", apply("equal", x, y), 0)),
+    "less": ("<", lambda x, y: apply("less", x, y)),
+    "less_equal": ("<=", lambda x, y: apply("less_equal", x, y)),
+    "greater": (">", lambda x, y: apply("less", y, x)),
+    "greater_equal": (">=", lambda x, y: apply("less_equal", y, x)),
+}
+
+
+def _comparison(name: str, sign: str, compare: Callable[[Slot, Slot], Formula]) -> Operator:
+    def lower(ctx: LoweringContext) -> None:
+        x, y = ctx["x"], ctx["y"]
+        ctx.compute(compare(x, y), exact=FLOAT_DTYPES.isdisjoint((x.dtype, y.dtype)))
+
+    return Operator(
+        name=name,
+        doc=f"`x {sign} y`, where either side may broadcast. Integers are compared exactly.",
+        inputs=(Input("x", "The left operand"), Input("y", "The right operand")),
+        outputs=(Output("out", "bool"),),
+        infer=lambda ctx: {"out": TensorType(ctx.dtype("bool"), ctx.broadcast("x", "y"))},
+        lower=lower,
+        integers="compares",
+        example={"inputs": {"x": [1, 2, 3], "y": 2}},
+    )
+
+
+def _infer_where(ctx: InferenceContext) -> Types:
+    return {"out": TensorType(ctx.moved_dtype(), ctx.broadcast("condition", "x", "y"))}
+
+
+def _lower_where(ctx: LoweringContext) -> None:
+    dtype, shape = ctx.form()
+    ctx.give(where(ctx.builder, ctx["condition"], ctx["x"], ctx["y"], shape, dtype))
+
+
+def _lower_clip(ctx: LoweringContext) -> None:
+    value = of(ctx["x"])
+    for name, function in ("min", "maximum"), ("max", "minimum"):
+        if bound := ctx.get(name):
+            value = apply(function, value, bound)
+    ctx.compute(value, exact=ctx.is_exact)
+
+
+OPERATORS = (
+    *(_comparison(name, *how) for name, how in _COMPARISONS.items()),
+    Operator(
+        name="where",
+        doc="`x` where `condition` holds and `y` elsewhere. All three may broadcast.",
+        inputs=(
+            Input("condition", "bool, or any tensor, which holds where it is not 0", data=False),
+            Input("x", "Any tensor"),
+            Input("y", "Any tensor"),
+        ),
+        outputs=(Output("out", "The chosen elements"),),
+        infer=_infer_where,
+        lower=_lower_where,
+        integers="moves",
+        example={"inputs": {"condition": [1, 0, 1], "x": [1, 2, 3], "y": 0}},
+    ),
+    Operator(
+        name="clip",
+        doc="`minimum(maximum(x, min), max)`, where all three may broadcast.",
+        inputs=(
+            Input("x", "Any tensor"),
+            Input("min", "The lower bound; none if absent", optional=True, data=False),
+            Input("max", "The upper bound; none if absent", optional=True, data=False),
+        ),
+        outputs=(Output("out", "The broadcast result"),),
+        infer=lambda ctx: {"out": TensorType(ctx.dtype(), ctx.broadcast("x", "min", "max"))},
+        lower=_lower_clip,
+        integers="computes",
+        example={"inputs": {"x": [-1, 2, 9], "min": 0, "max": 6}},
+    ),
+)

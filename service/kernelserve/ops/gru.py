@@ -1,0 +1,144 @@
+"""One GRU layer over a ragged batch."""
+
+from __future__ import annotations
+
+import math
+from functools import partial
+from itertools import permutations
+
+from kernelserve import _native
+from kernelserve.errors import ServiceError
+from kernelserve.ir.inference import InferenceContext
+from kernelserve.ir.operator import Operator, Types
+from kernelserve.ir.recurrence import (
+    DIRECTION,
+    activation_attrs,
+    check_layer,
+    check_optional,
+    recurrence_of,
+)
+from kernelserve.ir.schema import Attr, Input, Output
+from kernelserve.ir.types import TensorType
+from kernelserve.lowering.blocks import cast
+from kernelserve.lowering.context import LoweringContext
+from kernelserve.lowering.cost import ELEMENT_WORK, STEP_WORK
+from kernelserve.lowering.formula import evaluate
+
+from .quantization import BYTE_DTYPES
+
+_ROLES = {"gate": "sigmoid", "candidate": "tanh"}
+
+
+def _infer(ctx: InferenceContext) -> Types:
+    layer = check_layer(ctx, gates=3)
+    state = (layer.sequences, layer.units)
+    check_optional(ctx, "bias", (3 * layer.units,), "3D")
+    check_optional(ctx, "bias_h", (3 * layer.units,), "3D")
+    check_optional(ctx, "h0", state, "N, D")
+    dtypes = [ctx[name].dtype for name in ("x", "weight_x", "weight_h")]
+    if BYTE_DTYPES.issuperset(dtypes):
+        raise ServiceError(
+            "dtype_mismatch",
+            f"there is no quantised GRU, but x, weight_x and weight_h are {', '.join(dtypes)}. "
+            "Dequantize them first.",
+        )
+    return {
+        "hidden": TensorType(ctx.dtype(), (*ctx["x"].shape[:-1], layer.units)),
+        "h_n": TensorType(ctx.dtype(), state),
+    }
+
+
+def _lower(ctx: LoweringContext) -> None:
+    builder, x, weight_x, weight_h = ctx.builder, ctx["x"], ctx["weight_x"], ctx["weight_h"]
+    layout, steps, sequences, units = recurrence_of(ctx)
+    outputs = {
+        name: builder.new(*ctx.form(name), rows=x.rows if name == "hidden" else None)
+        for name in ctx.wanted
+    }
+    ctx.results.update(outputs)
+    if units == 0:
+        return
+    if x.shape[-1] == 0:  # oneDNN cannot multiply by nothing, and zeros come to the same
+        x = evaluate(builder, 0, (*x.shape[:-1], 1), "float32")
+        weight_x = evaluate(builder, 0, (1, 3 * units), "float32")
+    x = cast(builder, x, "float32") if x.dtype in BYTE_DTYPES else x
+    optional = [ctx.floats(name) for name in ("bias", "bias_h", "h0")]
+
+    build = partial(
+        _native.gru,
+        layout=layout,
+        steps=None if x.ragged else steps,
+        sequences=sequences,
+        inputs=x.shape[-1],
+        units=units,
+        gate_blocks=tuple(ctx.attr("gate_order").index(gate) for gate in "rzn"),
+        reverse=ctx.attr("reverse"),
+        linear_before_reset=ctx.attr("linear_before_reset"),
+        activations=tuple(ctx.attr(f"{role}_activation") for role in _ROLES),
+        x=x.dtype,
+        weight_x=weight_x.dtype,
+        weight_h=weight_h.dtype,
+        hidden=ctx.dtype(),
+    )
+    weights = weight_x.size + weight_h.size
+    row_work = 2 * weights + 15 * units * ELEMENT_WORK + STEP_WORK
+    builder.emit(
+        build,
+        [x, weight_x, weight_h, *optional, cast(builder, ctx.get("lengths"), "int64")],
+        [outputs.get(name) for name in ("hidden", "h_n")],
+        work=(x.height * math.prod(x.shape[1:-1]) + sequences) * row_work + weights * ELEMENT_WORK,
+    )
+
+
+_optional = partial(Input, optional=True, data=False)
+
+OPERATORS = (
+    Operator(
+        name="gru",
+        doc="One GRU layer over a packed or padded ragged batch: `h = (1 - z) * n + z * h`.",
+        inputs=(
+            Input("x", "Packed [steps, M], or padded [T, N, M]"),
+            Input("weight_x", "[M, 3D]", data=False, weight=True),
+            Input("weight_h", "[D, 3D]", data=False, weight=True),
+            _optional("bias", "[3D], added to the product of `x`", weight=True),
+            _optional("bias_h", "[3D], added to the product of `h`", weight=True),
+            _optional("h0", "[N, D]; zeros if absent"),
+            _optional("lengths", "[N], the steps in each sequence", indices=True),
+        ),
+        attrs=(
+            Attr(
+                "gate_order",
+                "choice",
+                "rzn",
+                "The order of the blocks of columns: r (reset), z (update) and n (candidate)",
+                choices=tuple("".join(order) for order in permutations("rzn")),
+                expected="an arrangement of r, z and n: 'rzn' for PyTorch, "
+                "'zrn' for ONNX and Keras",
+            ),
+            Attr(
+                "linear_before_reset",
+                "flag",
+                True,
+                "`n` takes `r * (h @ weight_h + bias_h)`, as in PyTorch. "
+                "If false it takes `(r * h) @ weight_h + bias_h`, which is ONNX's default",
+            ),
+            *DIRECTION,
+            *activation_attrs(_ROLES),
+        ),
+        outputs=(
+            Output("hidden", "`h` at every step, laid out like `x`; zeros in the padding"),
+            Output("h_n", "[N, D], `h` after each sequence's last step"),
+        ),
+        infer=_infer,
+        lower=_lower,
+        example={
+            "inputs": {
+                "x": [[1, 0], [0, 1], [1, 1]],
+                "weight_x": [[0.1, 0.2, 0.3], [0.4, 0.5, 0.6]],
+                "weight_h": [[0.1, 0.1, 0.1]],
+                "lengths": [2, 1],
+            }
+        },
+        batching="sequences",
+    ),
+)

@@ -1,0 +1,104 @@
+"""RMSNorm and GroupNorm."""
+
+from __future__ import annotations
+
+import math
+from functools import partial
+from typing import NamedTuple
+
+from kernelserve import _native
+from kernelserve.ir import sizes
+from kernelserve.ir.inference import InferenceContext, invalid_attribute, mismatch
+from kernelserve.ir.operator import Operator, Types
+from kernelserve.ir.schema import Attr, Input, Output
+from kernelserve.ir.types import TensorType
+from kernelserve.lowering.context import LoweringContext
+from kernelserve.lowering.cost import ELEMENT_WORK, ROW_WORK
+
+from .layer_norm import check_epsilon, infer_rows
+
+
+class _Groups(NamedTuple):
+    """x's elements as four dimensions. Each group of each sample is normalised alone."""
+
+    samples: int
+    groups: int
+    channels: int
+    positions: int
+
+
+def _infer_group_norm(ctx: InferenceContext) -> Types:
+    check_epsilon(ctx)
+    x, groups = ctx["x"], ctx.attr("groups")
+    if x.rank < 2:
+        raise mismatch(f"x must be [N, C, ...], but is {x}")
+    channels = x.shape[1]
+    if groups < 1 or sizes.differ(channels // groups * groups, channels):
+        raise invalid_attribute(
+            f"groups must be positive and divide the {channels} channels of x {x}, but is {groups}"
+        )
+    for name in ("scale", "bias"):
+        if name in ctx.inputs:
+            ctx.shaped(name, (channels,), f"for the channels of x {x}")
+    return {"out": TensorType(ctx.dtype(), x.shape)}
+
+
+def _lower_rms_norm(ctx: LoweringContext) -> None:
+    shape, axis = ctx["x"].shape, ctx.attr("axis")
+    _emit(ctx, _Groups(math.prod(shape[:axis]), 1, math.prod(shape[axis:]), 1), centered=False)
+
+
+def _lower_group_norm(ctx: LoweringContext) -> None:
+    (samples, channels, *positions), groups = ctx["x"].shape, ctx.attr("groups")
+    _emit(ctx, _Groups(samples, groups, channels // groups, math.prod(positions)), centered=True)
+
+
+def _emit(ctx: LoweringContext, shape: _Groups, *, centered: bool) -> None:
+    builder, x = ctx.builder, ctx["x"]
+    out = ctx.results["out"] = builder.new(ctx.dtype(), x.shape)
+    if out.size:
+        builder.emit(
+            partial(_native.norm, shape, centered, x.dtype, out.dtype, ctx.attr("epsilon")),
+            [x, ctx.floats("scale"), ctx.floats("bias")],
+            [out],
+            work=x.size * ELEMENT_WORK + shape.samples * shape.groups * 2 * ROW_WORK,
+        )
+
+
+_affine = partial(Input, optional=True, data=False, weight=True)
+
+OPERATORS = (
+    Operator(
+        name="rms_norm",
+        doc="`x / sqrt(mean(x ** 2) + epsilon) * scale`, over `axis` and all later ones.",
+        inputs=(
+            Input("x", "Any tensor of rank 1 or more"),
+            _affine("scale", "Shaped like the normalised dimensions, or flat"),
+        ),
+        attrs=(
+            Attr("axis", "int", -1, "The first normalised dimension"),
+            Attr("epsilon", "number", 2**-23, "Added to the mean; float32's own, as in PyTorch"),
+        ),
+        outputs=(Output("out", "Shaped like `x`"),),
+        infer=infer_rows,
+        lower=_lower_rms_norm,
+        example={"inputs": {"x": [[1, 2, 3], [4, 6, 8]], "scale": [1, 1, 2]}},
+    ),
+    Operator(
+        name="group_norm",
+        doc="`(x - mean) / sqrt(variance + epsilon) * scale + bias`, over each group of channels "
+        "of each sample. With a group for each channel it is InstanceNorm.",
+        inputs=(Input("x", "[N, C, ...]"), _affine("scale", "[C]"), _affine("bias", "[C]")),
+        attrs=(
+            Attr("groups", "int", None, "How many groups the channels form", required=True),
+            Attr("epsilon", "number", 1e-5, "Added to the variance"),
+        ),
+        outputs=(Output("out", "Shaped like `x`"),),
+        infer=_infer_group_norm,
+        lower=_lower_group_norm,
+        example={
+            "inputs": {"x": [[[1, 2, 3], [4, 6, 8]]], "scale": [1, 2], "bias": [0, 1]},
+            "attrs": {"groups": 2},
+        },
+    ),
+)
