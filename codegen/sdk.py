@@ -23,6 +23,7 @@ _TYPES = {
     "dtype": "DType",
     "axes": "int | Sequence[int]",
     "dims": "Dims",
+    "padding": "int | Sequence[int]",
 }
 
 _OPERATORS = '''\
@@ -87,7 +88,7 @@ from ._symbols import Symbol
 DType: TypeAlias = Any  # a name, or NumPy's or PyTorch's dtype
 Number: TypeAlias = float | Symbol  # in a program, a value may stand for the number
 Scales: TypeAlias = Number | Sequence[float] | NDArray[Any]
-Dims: TypeAlias = Sequence[int | str]  # a string names one of a program's dimensions
+Dims: TypeAlias = int | str | Sequence[int | str]  # a string is arithmetic on named dimensions
 
 
 class Common(TypedDict, total=False):
@@ -176,7 +177,7 @@ def _keywords(op: Operator) -> str:
 def _type(attr: Attr) -> str:
     kind = "Number" if attr.kind == "int" and attr.runtime else _TYPES[attr.kind]
     if 0 < len(attr.choices) <= _MOST_LITERALS:
-        kind = f"Literal{list(attr.choices)}"
+        kind = f"{kind} | " * (attr.kind == "padding") + f"Literal{list(attr.choices)}"
     if attr.required:
         return f"Required[{kind}]"
     return f"{kind} | None" if attr.default is None else kind

@@ -11,12 +11,34 @@ from ._symbols import Symbol
 DType: TypeAlias = Any  # a name, or NumPy's or PyTorch's dtype
 Number: TypeAlias = float | Symbol  # in a program, a value may stand for the number
 Scales: TypeAlias = Number | Sequence[float] | NDArray[Any]
-Dims: TypeAlias = Sequence[int | str]  # a string names one of a program's dimensions
+Dims: TypeAlias = int | str | Sequence[int | str]  # a string is arithmetic on named dimensions
 
 
 class Common(TypedDict, total=False):
     outputs: Sequence[str]
     out_dtype: DType
+
+
+class AttentionAttrs(Common, total=False):
+    is_causal: bool
+    scale: Number | None
+
+
+class ConvAttrs(Common, total=False):
+    stride: int | Sequence[int]
+    padding: int | Sequence[int] | Literal["same", "same_lower", "valid"]
+    dilation: int | Sequence[int]
+    groups: int
+    activation: Literal["relu", "gelu", "gelu_tanh", "tanh", "sigmoid", "swish"] | None
+
+
+class ConvTransposeAttrs(Common, total=False):
+    stride: int | Sequence[int]
+    padding: int | Sequence[int] | Literal["same", "same_lower", "valid"]
+    dilation: int | Sequence[int]
+    groups: int
+    activation: Literal["relu", "gelu", "gelu_tanh", "tanh", "sigmoid", "swish"] | None
+    output_padding: int | Sequence[int]
 
 
 class AddAttrs(Common, total=False):
@@ -121,6 +143,24 @@ class MinimumGradAttrs(Common, total=False):
     out_scale: Scales
 
 
+class PadAttrs(Common, total=False):
+    pad: Required[Dims]
+    mode: Literal["constant", "reflect", "replicate", "circular"]
+
+
+class GruAttrs(Common, total=False):
+    gate_order: Literal["rzn", "rnz", "zrn", "znr", "nrz", "nzr"]
+    linear_before_reset: bool
+    reverse: bool
+    batch_first: bool
+    gate_activation: Literal["sigmoid", "tanh", "relu", "identity"]
+    candidate_activation: Literal["sigmoid", "tanh", "relu", "identity"]
+
+
+class GatherAttrs(Common, total=False):
+    axis: int
+
+
 class LayerNormAttrs(Common, total=False):
     axis: int
     epsilon: Number
@@ -189,6 +229,33 @@ class CastGradAttrs(Common, total=False):
     dtype: DType | None
 
 
+class RmsNormAttrs(Common, total=False):
+    axis: int
+    epsilon: Number
+
+
+class GroupNormAttrs(Common, total=False):
+    groups: Required[int]
+    epsilon: Number
+
+
+class MaxPoolAttrs(Common, total=False):
+    kernel_size: int | Sequence[int] | None
+    stride: int | Sequence[int] | None
+    padding: int | Sequence[int] | Literal["same", "same_lower", "valid"]
+    dilation: int | Sequence[int]
+    ceil_mode: bool
+
+
+class AvgPoolAttrs(Common, total=False):
+    kernel_size: int | Sequence[int] | None
+    stride: int | Sequence[int] | None
+    padding: int | Sequence[int] | Literal["same", "same_lower", "valid"]
+    dilation: int | Sequence[int]
+    ceil_mode: bool
+    count_include_pad: bool
+
+
 class MulAttrs(Common, total=False):
     x_num_col_dims: int
     y_num_col_dims: int
@@ -253,12 +320,37 @@ class ReduceMeanGradAttrs(Common, total=False):
     keepdims: bool
 
 
+class ReduceMaxAttrs(Common, total=False):
+    axis: int | Sequence[int] | None
+    keepdims: bool
+
+
+class ReduceMinAttrs(Common, total=False):
+    axis: int | Sequence[int] | None
+    keepdims: bool
+
+
+class ArgmaxAttrs(Common, total=False):
+    axis: int | None
+    keepdims: bool
+
+
 class SoftmaxAttrs(Common, total=False):
     axis: int
 
 
 class SoftmaxGradAttrs(Common, total=False):
     axis: int
+
+
+class LogSoftmaxAttrs(Common, total=False):
+    axis: int
+
+
+class TopKAttrs(Common, total=False):
+    k: Required[Dims]
+    axis: int
+    largest: bool
 
 
 class AxpyAttrs(Common, total=False):

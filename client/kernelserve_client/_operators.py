@@ -30,6 +30,88 @@ class Operators(Generic[R]):
     def _apply(self, op: str, options: Any, /, **inputs: Operand | None) -> R:
         return self.call(op, inputs, options, options.pop("outputs", None))
 
+    def attention(
+        self,
+        query: Operand,
+        key: Operand,
+        value: Operand,
+        mask: Operand | None = None,
+        **attrs: Unpack[attributes.AttentionAttrs],
+    ) -> R:
+        """`softmax(query @ key.T * scale + mask) @ value`, as PyTorch's
+        `scaled_dot_product_attention`. Its memory is linear in the lengths. A query that may
+        see no key gives zeros.
+        """
+        return self._apply("attention", attrs, query=query, key=key, value=value, mask=mask)
+
+    def equal(self, x: Operand, y: Operand, **attrs: Unpack[attributes.Common]) -> R:
+        """`x == y`, where either side may broadcast. Integers are compared exactly."""
+        return self._apply("equal", attrs, x=x, y=y)
+
+    def not_equal(self, x: Operand, y: Operand, **attrs: Unpack[attributes.Common]) -> R:
+        """`x != y`, where either side may broadcast. Integers are compared exactly."""
+        return self._apply("not_equal", attrs, x=x, y=y)
+
+    def less(self, x: Operand, y: Operand, **attrs: Unpack[attributes.Common]) -> R:
+        """`x < y`, where either side may broadcast. Integers are compared exactly."""
+        return self._apply("less", attrs, x=x, y=y)
+
+    def less_equal(self, x: Operand, y: Operand, **attrs: Unpack[attributes.Common]) -> R:
+        """`x <= y`, where either side may broadcast. Integers are compared exactly."""
+        return self._apply("less_equal", attrs, x=x, y=y)
+
+    def greater(self, x: Operand, y: Operand, **attrs: Unpack[attributes.Common]) -> R:
+        """`x > y`, where either side may broadcast. Integers are compared exactly."""
+        return self._apply("greater", attrs, x=x, y=y)
+
+    def greater_equal(self, x: Operand, y: Operand, **attrs: Unpack[attributes.Common]) -> R:
+        """`x >= y`, where either side may broadcast. Integers are compared exactly."""
+        return self._apply("greater_equal", attrs, x=x, y=y)
+
+    def where(
+        self, condition: Operand, x: Operand, y: Operand, **attrs: Unpack[attributes.Common]
+    ) -> R:
+        """`x` where `condition` holds and `y` elsewhere. All three may broadcast."""
+        return self._apply("where", attrs, condition=condition, x=x, y=y)
+
+    def clip(
+        self,
+        x: Operand,
+        min: Operand | None = None,
+        max: Operand | None = None,
+        **attrs: Unpack[attributes.Common],
+    ) -> R:
+        """`minimum(maximum(x, min), max)`, where all three may broadcast."""
+        return self._apply("clip", attrs, x=x, min=min, max=max)
+
+    def conv(
+        self,
+        x: Operand,
+        weight: Operand,
+        bias: Operand | None = None,
+        residual: Operand | None = None,
+        **attrs: Unpack[attributes.ConvAttrs],
+    ) -> R:
+        """`activation(convolution(x, weight) + bias) + residual`, as PyTorch's `conv1d` to
+        `conv3d`. If `x` and `weight` both have 8 bits, the sums are exact integers.
+        """
+        return self._apply("conv", attrs, x=x, weight=weight, bias=bias, residual=residual)
+
+    def conv_transpose(
+        self,
+        x: Operand,
+        weight: Operand,
+        bias: Operand | None = None,
+        residual: Operand | None = None,
+        **attrs: Unpack[attributes.ConvTransposeAttrs],
+    ) -> R:
+        """The transpose of `conv`, as PyTorch's `conv_transpose1d` to `conv_transpose3d`.
+        `padding` is taken off the result.
+        """
+        return self._apply(
+            "conv_transpose", attrs, x=x, weight=weight, bias=bias, residual=residual
+        )
+
     def add(self, x: Operand, y: Operand, **attrs: Unpack[attributes.AddAttrs]) -> R:
         """`activation(x + y)`, where either side may broadcast."""
         return self._apply("add", attrs, x=x, y=y)
@@ -54,9 +136,49 @@ class Operators(Generic[R]):
         """`activation(min(x, y))`, where either side may broadcast."""
         return self._apply("minimum", attrs, x=x, y=y)
 
+    def pow(self, x: Operand, y: Operand, **attrs: Unpack[attributes.Common]) -> R:
+        """`x ** y`, where either side may broadcast."""
+        return self._apply("pow", attrs, x=x, y=y)
+
     def embedding(self, table: Operand, ids: Operand, **attrs: Unpack[attributes.Common]) -> R:
         """`table[ids]`. Its gradient is sparse rows, one for each id."""
         return self._apply("embedding", attrs, table=table, ids=ids)
+
+    def pad(
+        self, x: Operand, value: Operand | None = None, **attrs: Unpack[attributes.PadAttrs]
+    ) -> R:
+        """Adds elements at the ends of axes, as `torch.nn.functional.pad`."""
+        return self._apply("pad", attrs, x=x, value=value)
+
+    def gru(
+        self,
+        x: Operand,
+        weight_x: Operand,
+        weight_h: Operand,
+        bias: Operand | None = None,
+        bias_h: Operand | None = None,
+        h0: Operand | None = None,
+        lengths: Operand | None = None,
+        **attrs: Unpack[attributes.GruAttrs],
+    ) -> R:
+        """One GRU layer over a packed or padded ragged batch: `h = (1 - z) * n + z * h`. Gives
+        hidden, h_n.
+        """
+        return self._apply(
+            "gru",
+            attrs,
+            x=x,
+            weight_x=weight_x,
+            weight_h=weight_h,
+            bias=bias,
+            bias_h=bias_h,
+            h0=h0,
+            lengths=lengths,
+        )
+
+    def gather(self, x: Operand, indices: Operand, **attrs: Unpack[attributes.GatherAttrs]) -> R:
+        """`numpy.take(x, indices, axis)`."""
+        return self._apply("gather", attrs, x=x, indices=indices)
 
     def layer_norm(
         self,
@@ -118,6 +240,34 @@ class Operators(Generic[R]):
         """As `ndarray.astype`. To an integer, a float truncates and saturates, and NaN gives 0."""
         return self._apply("cast", attrs, x=x)
 
+    def rms_norm(
+        self, x: Operand, scale: Operand | None = None, **attrs: Unpack[attributes.RmsNormAttrs]
+    ) -> R:
+        """`x / sqrt(mean(x ** 2) + epsilon) * scale`, over `axis` and all later ones."""
+        return self._apply("rms_norm", attrs, x=x, scale=scale)
+
+    def group_norm(
+        self,
+        x: Operand,
+        scale: Operand | None = None,
+        bias: Operand | None = None,
+        **attrs: Unpack[attributes.GroupNormAttrs],
+    ) -> R:
+        """`(x - mean) / sqrt(variance + epsilon) * scale + bias`, over each group of channels of
+        each sample. With a group for each channel it is InstanceNorm.
+        """
+        return self._apply("group_norm", attrs, x=x, scale=scale, bias=bias)
+
+    def max_pool(self, x: Operand, **attrs: Unpack[attributes.MaxPoolAttrs]) -> R:
+        """The largest element of each window. 8-bit integers keep their dtype. Gives out,
+        indices on request.
+        """
+        return self._apply("max_pool", attrs, x=x)
+
+    def avg_pool(self, x: Operand, **attrs: Unpack[attributes.AvgPoolAttrs]) -> R:
+        """The mean of each window."""
+        return self._apply("avg_pool", attrs, x=x)
+
     def mul(self, x: Operand, y: Operand, **attrs: Unpack[attributes.MulAttrs]) -> R:
         """PaddlePaddle's product, which first flattens each factor to a matrix."""
         return self._apply("mul", attrs, x=x, y=y)
@@ -149,9 +299,25 @@ class Operators(Generic[R]):
         """The mean over some axes, as `numpy.mean`."""
         return self._apply("reduce_mean", attrs, x=x)
 
+    def reduce_max(self, x: Operand, **attrs: Unpack[attributes.ReduceMaxAttrs]) -> R:
+        """The maximum over some axes, as `numpy.max`. That of no elements is `-inf`."""
+        return self._apply("reduce_max", attrs, x=x)
+
+    def reduce_min(self, x: Operand, **attrs: Unpack[attributes.ReduceMinAttrs]) -> R:
+        """The minimum over some axes, as `numpy.min`. That of no elements is `inf`."""
+        return self._apply("reduce_min", attrs, x=x)
+
+    def argmax(self, x: Operand, **attrs: Unpack[attributes.ArgmaxAttrs]) -> R:
+        """Where the first maximum, or else the first NaN, lies, as `numpy.argmax`."""
+        return self._apply("argmax", attrs, x=x)
+
     def softmax(self, x: Operand, **attrs: Unpack[attributes.SoftmaxAttrs]) -> R:
         """`exp(x) / sum(exp(x))` along an axis."""
         return self._apply("softmax", attrs, x=x)
+
+    def log_softmax(self, x: Operand, **attrs: Unpack[attributes.LogSoftmaxAttrs]) -> R:
+        """`log(softmax(x))` along an axis, which stays finite where the softmax rounds to 0."""
+        return self._apply("log_softmax", attrs, x=x)
 
     def softmax_cross_entropy(
         self, logits: Operand, labels: Operand, **attrs: Unpack[attributes.Common]
@@ -164,6 +330,12 @@ class Operators(Generic[R]):
     ) -> R:
         """The binary cross-entropy of `sigmoid(logits)` against labels, for each element."""
         return self._apply("sigmoid_cross_entropy", attrs, logits=logits, labels=labels)
+
+    def top_k(self, x: Operand, **attrs: Unpack[attributes.TopKAttrs]) -> R:
+        """The `k` largest elements along an axis, in order. Of equal ones, the lower index comes
+        first. NaN is larger than any number. Gives values, indices.
+        """
+        return self._apply("top_k", attrs, x=x)
 
     def relu(self, x: Operand, **attrs: Unpack[attributes.Common]) -> R:
         """`max(x, 0)`."""
@@ -200,6 +372,14 @@ class Operators(Generic[R]):
     def sqrt(self, x: Operand, **attrs: Unpack[attributes.Common]) -> R:
         """The square root."""
         return self._apply("sqrt", attrs, x=x)
+
+    def abs(self, x: Operand, **attrs: Unpack[attributes.Common]) -> R:
+        """The absolute value."""
+        return self._apply("abs", attrs, x=x)
+
+    def erf(self, x: Operand, **attrs: Unpack[attributes.Common]) -> R:
+        """The error function."""
+        return self._apply("erf", attrs, x=x)
 
     def axpy(self, x: Operand, y: Operand, **attrs: Unpack[attributes.AxpyAttrs]) -> R:
         """`alpha * x + y`."""

@@ -4,18 +4,29 @@
 # A list of values. Every other list is one tensor's numbers.
 LIST_INPUT = "xs"
 # The inputs for which a bare list of integers is int64.
-INDEX_INPUTS = ("ids", "labels", "lengths")
+INDEX_INPUTS = ("ids", "indices", "labels", "lengths")
 # The operators that can write a variable, and what makes them.
 WRITE_FLAGS = {"axpy": "in_place", "sgd": "in_place"}
 # Those that keep integers exact, and what they do with them.
 EXACT = {
+    "equal": "compares",
+    "not_equal": "compares",
+    "less": "compares",
+    "less_equal": "compares",
+    "greater": "compares",
+    "greater_equal": "compares",
+    "where": "moves",
+    "clip": "computes",
     "add": "computes",
     "subtract": "computes",
     "multiply": "computes",
     "divide": "computes",
     "maximum": "computes",
     "minimum": "computes",
+    "pow": "computes",
     "embedding": "moves",
+    "pad": "moves",
+    "gather": "moves",
     "reshape": "moves",
     "transpose": "moves",
     "slice": "moves",
@@ -25,7 +36,12 @@ EXACT = {
     "matmul": "computes",
     "reduce_sum": "computes",
     "reduce_mean": "computes",
+    "reduce_max": "computes",
+    "reduce_min": "computes",
+    "argmax": "compares",
+    "top_k": "moves",
     "relu": "computes",
+    "abs": "computes",
     "axpy": "computes",
     "sgd": "computes",
     "sum": "computes",
