@@ -26,6 +26,7 @@ STATUS = {
     "invalid_tensor": 422,
     "invalid_name": 422,
     "invalid_program": 422,
+    "invalid_model": 422,
     "invalid_attribute": 422,
     "invalid_value": 422,
     "missing_input": 422,

@@ -76,6 +76,8 @@ class Symbolic:
             ((by, scale),) = terms
             if all(n % scale == 0 and Counter(by) <= Counter(each) for each, n in self.terms):
                 return _sum((_without(each, by), n // scale) for each, n in self.terms)
+            if not by and all(n % scale == 0 for each, n in self.terms if each):
+                return _sum((each, n // scale) for each, n in self.terms)
         return deferred(operator.floordiv, self, divisor)
 
     def __rfloordiv__(self, dividend: int) -> Size:
@@ -124,7 +126,34 @@ def deferred(function: Callable[..., int], *arguments: Size) -> Size:
 
 
 def minimum(a: Size, b: Size) -> Size:
-    return a if a == b else deferred(min, *sorted((a, b), key=str))
+    if is_natural(b - a):
+        return a
+    return b if is_natural(a - b) else deferred(min, *sorted((a, b), key=str))
+
+
+def maximum(a: Size, b: Size) -> Size:
+    if is_natural(a - b):
+        return a
+    return b if is_natural(b - a) else deferred(max, *sorted((a, b), key=str))
+
+
+def cap(part: Size, whole: Size) -> int | None:
+    """The number that `part` is `whole` limited to, as when a table is sliced to a length."""
+    match _as_call(part):
+        case _Call(function, (int(most), other) | (other, int(most)), _):
+            return most if function is min and other == whole and most > 0 else None
+    return None
+
+
+def solve(size: Size, most: int) -> tuple[str, int] | None:
+    """The name that a size grows with, and its largest value that keeps the size within `most`."""
+    offset = dict(_terms(size)).get((), 0)
+    match list(_terms(size - offset)):
+        case [((str(name),), scale)] if scale > 0 and can_evaluate(size):
+            return name, (most - offset) // scale
+        case [((_Call(operator.floordiv, (dividend, int(divisor)), _),), 1)] if divisor > 0:
+            return solve(dividend, (most - offset + 1) * divisor - 1)
+    return None
 
 
 def broadcast(a: Size, b: Size) -> Size | None:
@@ -134,10 +163,8 @@ def broadcast(a: Size, b: Size) -> Size | None:
     if isinstance(a, int) or isinstance(b, int):
         return None if type(a) is type(b) else a if isinstance(a, int) else b
     for whole, part in (a, b), (b, a):
-        match _as_call(part):  # as when positions are sliced from a table to a sequence's length
-            case _Call(function, (int(most), other), _) if function is min and most > 0:
-                if other == whole:
-                    return whole
+        if cap(part, whole):
+            return whole
     operands = {each for size in (a, b) for each in _stretched(size)}
     return deferred(_broadcast, *sorted(operands, key=str))
 
@@ -162,7 +189,29 @@ def exceeds(size: Size, limit: int) -> bool:
 
 def is_natural(size: Size) -> bool:
     """Whether it surely is not negative, as no named size is."""
-    return all(n > 0 and all(isinstance(f, str) for f in factors) for factors, n in _terms(size))
+    if isinstance(size, int):
+        return size >= 0
+    return all(n > 0 and all(map(_is_natural_factor, factors)) for factors, n in size.terms)
+
+
+def _is_natural_factor(factor: str | _Call) -> bool:
+    if isinstance(factor, str) or factor.function is abs:
+        return True
+    if factor.function is max:
+        return any(map(is_natural, factor.arguments))
+    keeps_sign = factor.function in (min, operator.floordiv, _broadcast)
+    return keeps_sign and all(map(is_natural, factor.arguments))
+
+
+def can_evaluate(size: Size) -> bool:
+    """Whether no part of it is `unknown`."""
+    return isinstance(size, int) or all(
+        not each.startswith("?")
+        if isinstance(each, str)
+        else all(map(can_evaluate, each.arguments))
+        for factors, _ in size.terms
+        for each in factors
+    )
 
 
 def total(sizes: Iterable[Size]) -> Size:

@@ -1,0 +1,333 @@
+"""The graph that converters add to. Arithmetic on shapes is done here, and adds no node."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
+from typing import Any, cast
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from kernelserve.errors import ServiceError
+from kernelserve.ir import shapes, sizes
+from kernelserve.ir.graph import Graph, Node, Value
+from kernelserve.ir.operator import Operator
+from kernelserve.ir.shapes import Concrete
+from kernelserve.ir.sizes import Size, Symbolic
+from kernelserve.ir.types import TensorType
+from kernelserve.lowering.cost import Limits
+from kernelserve.ops import ALL_OPERATORS
+from kernelserve.passes.constants import Evaluator, constant
+from kernelserve.wire import ITEM_SIZES, NUMPY_DTYPES, Tensor, to_array
+
+from .errors import NeedsSizes, invalid, require
+from .tensors import Tensors
+from .terms import Entries, Formula, Operand, Term
+
+MOST_ENTRIES = 64  # of a tensor that is taken for shape arithmetic
+_SIZE_DTYPES = ("int64", "int32", "bool")
+_MOST_NUMBERS = 1 << 16  # of an input that a converter reads, such as a Split's sizes
+
+
+class Builder:
+    def __init__(self, tensors: Tensors, limits: Limits) -> None:
+        self.graph = Graph()
+        self.limits = limits
+        self.dimensions: set[Size] = set()  # sizes that are surely not negative, being a tensor's
+        # Of the ONNX node that is being converted.
+        self.node_name = ""
+        self.outputs: Sequence[str] = ("",)
+        self.opset = 0
+        self._tensors = tensors
+        self._evaluator = Evaluator(limits)
+        self._computable: dict[Value, Node] = {}  # from constants and deciding values alone
+        self._computed: dict[Value, Value] = {}
+        self._computed_bytes = 0
+
+    def wants(self, output: int) -> bool:
+        return any(self.outputs[output : output + 1])
+
+    def input(self, name: str, dtype: str, shape: shapes.Shape, given: Tensor | None) -> Term:
+        value = Value(name, TensorType(dtype, shape))
+        self.graph.inputs[value] = (len(self.graph.inputs),)
+        if given:
+            self._computed[value] = constant(name, given)
+        return Term.of(value)
+
+    def literal(self, numbers: ArrayLike, dtype: str) -> Term:
+        with np.errstate(over="ignore"):
+            array = np.asarray(numbers).astype(NUMPY_DTYPES[dtype])
+        return Term.of(self._tensors.constant(self.outputs[0], array))
+
+    def known(self, entries: Any, dtype: str = "int64") -> Term:
+        """A tensor of sizes."""
+        array = np.array(entries, object)
+        self.limits.check_shape(array.shape)
+        return Term(dtype, array.shape, entries=array)
+
+    def value(self, x: Term) -> Value:
+        if x.value is None:
+            assert x.entries is not None
+            flat = list(x.entries.flat)
+            if is_concrete(flat):
+                wide = np.array([wrapped(each, "int64") for each in flat], np.int64)
+                x.value = self.literal(wide.reshape(x.entries.shape), x.dtype).value
+            else:
+                x.value = self.emit("sizes", x.dtype, values=flat, shape=x.shape).value
+        assert x.value
+        return x.value
+
+    # What is known of a tensor's elements.
+
+    def entries(self, x: Term) -> Entries | None:
+        """The elements of a few integers that depend on no request's data."""
+        is_small = x.dtype in _SIZE_DTYPES and is_few(x.shape)
+        if x.entries is None and is_small and self.is_computable(x):
+            x.entries = self._array(x).astype(np.int64).astype(object)
+        return x.entries
+
+    def sizes(self, x: Term) -> list[Size]:
+        entries = self.entries(x)
+        return self.numbers(x) if entries is None else list(entries.flat)
+
+    def numbers(self, x: Term) -> list[Any]:
+        if x.entries is not None and is_concrete(flat := list(x.entries.flat)):
+            return flat
+        if not self.is_computable(x):
+            raise NeedsSizes
+        require(not sizes.exceeds(x.size, _MOST_NUMBERS), f"{x} is too large to decide a shape")
+        return list(self._array(x).astype(np.float64 if x.is_float else np.int64).ravel().tolist())
+
+    def is_computable(self, x: Term) -> bool:
+        return x.value is not None and self._is_fixed(x.value)
+
+    def is_natural(self, size: Size) -> bool:
+        return size in self.dimensions or sizes.is_natural(size)
+
+    def _is_fixed(self, value: Value) -> bool:
+        return bool(value.constant) or value in self._computable or value in self._computed
+
+    def _array(self, x: Term) -> NDArray[Any]:
+        """Runs our own kernels, and without recursion, since chains are long."""
+        done, pending = self._computed, [target := self.value(x)]
+        while pending:
+            if pending[-1].constant or pending[-1] in done:
+                pending.pop()
+                continue
+            node = self._computable[pending[-1]]
+            if waiting := [v for v in node.reads() if not v.constant and v not in done]:
+                pending += waiting
+                continue
+            self._computed_bytes += sum(map(_bytes, node.outputs.values()))
+            self.limits.check(self._computed_bytes, 0)
+            inputs = {role: tuple(done.get(v, v) for v in vs) for role, vs in node.inputs.items()}
+            results = self._evaluator.run(replace(node, inputs=inputs))
+            done.update((value, results[role]) for role, value in node.outputs.items())
+        return to_array(cast(Tensor, done.get(target, target).constant))
+
+    # Nodes.
+
+    def emit(self, operator: str, dtype: str | None = None, /, **arguments: Any) -> Term:
+        """One of our operators, with its inputs and attributes. None leaves one out."""
+        return self.emit_all(operator, ["out"], dtype, **arguments)[0]
+
+    def emit_all(
+        self, name: str, outputs: Sequence[str], dtype: str | None = None, /, **arguments: Any
+    ) -> list[Term]:
+        """`dtype` is that of the first output. It is spelled out only if it has to be."""
+        operator = ALL_OPERATORS[name]
+        inputs: dict[str, tuple[Value, ...]] = {}
+        attrs: dict[str, Hashable] = {}
+        for role, given in arguments.items():
+            if given is None:
+                continue
+            if isinstance(given, Term):
+                inputs[role] = (self.value(given),)
+            elif role in operator.input_named:
+                inputs[role] = tuple(map(self.value, given))
+            elif given != operator.attr_named[role].default:
+                attrs[role] = tuple(given) if isinstance(given, list) else given
+                if operator.attr_named[role].kind == "dims":
+                    _check_evaluable(given)
+        names = dict.fromkeys(outputs, self.outputs[0] or self.node_name)
+        node = self._add(operator, inputs, attrs, names)
+        if dtype and node.outputs[outputs[0]].type.dtype != dtype:
+            self.graph.nodes.pop()
+            node = self._add(operator, inputs, {**attrs, "out_dtype": dtype}, names)
+        self._note(node)
+        return [Term.of(value) for value in node.outputs.values()]
+
+    def _add(
+        self,
+        operator: Operator,
+        inputs: dict[str, tuple[Value, ...]],
+        attrs: dict[str, Hashable],
+        names: dict[str, str],
+    ) -> Node:
+        try:
+            return self.graph.add(operator, inputs, attrs, names, self.node_name)
+        except ServiceError as error:  # whoever reports it names the node
+            message = error.message.removeprefix(f"{self.node_name}: ")
+            raise ServiceError(error.code, message) from None
+
+    def _note(self, node: Node) -> None:
+        for value in node.outputs.values():
+            self.limits.check_shape([s if isinstance(s, int) else 1 for s in value.type.shape])
+        lists = (each for each in node.attrs.values() if isinstance(each, tuple))
+        if all(map(self._is_fixed, node.reads())) and all(map(is_concrete, lists)):
+            needed = sum(map(_bytes, node.outputs.values()))
+            if needed > max(self.limits.memory, 4 * sum(map(_bytes, node.reads()))):
+                raise invalid(
+                    f"it makes a constant of {needed:,} bytes, "
+                    f"and max_request_bytes is {self.limits.memory:,}"
+                )
+            self._computable.update(dict.fromkeys(node.outputs.values(), node))
+
+    def compute(self, formula: Formula, dtype: str | None = None) -> Term:
+        """One pass over the elements: in int64 if nothing is a float, and else in float32.
+
+        Unless it is given, the dtype is that of the first tensor in the formula.
+        """
+        parts = list(dict.fromkeys(_parts(formula)))
+        xs = [part for part in parts if isinstance(part, Term)]
+        others = [part for part in parts if not isinstance(part, Term)]
+        places = {part: place for place, part in enumerate([*xs, *others])}
+        code = tuple(
+            (part.function, *(places[each] for each in part.operands))
+            if isinstance(part, Formula)
+            else ("number", part)
+            for part in others
+        )
+        result = Term(dtype or xs[0].dtype, ())
+        exact = not any(x.is_float for x in (*xs, result))
+        return self.emit("formula", result.dtype, xs=xs, code=code, exact=exact)
+
+    def fold(self, function: Callable[..., Size | None], dtype: str, *xs: Term) -> Term | None:
+        """`function` of each element, if these are all sizes and it never gives None."""
+        if dtype not in _SIZE_DTYPES or not all(
+            x.entries is not None or (is_few(x.shape) and self.is_computable(x)) for x in xs
+        ):
+            return None
+        operands = [self.entries(x) for x in xs]
+        shape: shapes.Shape | None = ()
+        for x in xs:
+            shape = None if shape is None else shapes.broadcast(shape, x.shape)
+        if shape is None or not is_few(shape) or any(each is None for each in operands):
+            return None
+        results = [function(*each) for each in np.broadcast(*cast(Any, operands))]
+        if any(each is None for each in results):
+            return None
+        flat = np.array([wrapped(cast(Size, each), dtype) for each in results], object)
+        return self.known(flat.reshape(cast(Concrete, shape)), dtype)
+
+    # Moving elements, which most converters have to.
+
+    def reshape(self, x: Term, shape: Sequence[Size]) -> Term:
+        if tuple(shape) == x.shape:
+            return x
+        if is_concrete(shape) and min(cast(Concrete, shape), default=0) >= -1:
+            entries = self.entries(x)
+            if entries is not None and (-1 in shape or x.size == sizes.product(shape)):
+                return self.known(entries.reshape(cast(Concrete, shape)), x.dtype)
+        return self.emit("reshape", x.dtype, x=x, shape=tuple(shape))
+
+    def transpose(self, x: Term, axes: Sequence[int]) -> Term:
+        if list(axes) == list(range(x.rank)):
+            return x
+        if (entries := self.entries(x)) is not None:
+            return self.known(entries.transpose(axes), x.dtype)
+        return self.emit("transpose", x.dtype, x=x, axes=tuple(axes))
+
+    def slice(self, x: Term, axis: int, start: Size, end: Size, step: int = 1) -> Term:
+        return self.slices(x, [axis], [start], [end], [step])
+
+    def slices(
+        self, x: Term, axes: list[int], starts: list[Size], ends: list[Size], steps: list[int]
+    ) -> Term:
+        """By Python's rules."""
+        axes = x.axes(axes)
+        if is_concrete([*starts, *ends]) and (entries := self.entries(x)) is not None:
+            cuts = dict(zip(axes, map(slice, starts, ends, steps), strict=True))
+            index = tuple(cuts.get(axis, slice(None)) for axis in range(x.rank))
+            return self.known(entries[index], x.dtype)
+        if all(
+            start == 0 and step == 1 and (end == x.shape[axis] or sizes.exceeds(end, sizes.LARGEST))
+            for axis, start, end, step in zip(axes, starts, ends, steps, strict=True)
+        ):
+            return x
+        strides = steps if set(steps) != {1} else None
+        return self.emit("slice", x.dtype, x=x, starts=starts, ends=ends, axes=axes, steps=strides)
+
+    def pick(self, x: Term, axis: int, index: int) -> Term:
+        """One position along an axis, without that axis."""
+        part = self.slice(x, axis, index, index + 1)
+        return self.reshape(part, x.shape[:axis] + x.shape[axis + 1 :])
+
+    def concat(self, xs: Sequence[Term], axis: int) -> Term:
+        axis = xs[0].axis(axis)
+        if len(xs) == 1:
+            return xs[0]
+        if all(is_few(x.shape) for x in xs) and is_few([sizes.total(x.size for x in xs)]):
+            parts = [entries for x in xs if (entries := self.entries(x)) is not None]
+            if len(parts) == len(xs):
+                return self.known(np.concatenate(parts, axis), xs[0].dtype)
+        return self.emit("concat", xs[0].dtype, xs=xs, axis=axis)
+
+    def broadcast(self, x: Term, shape: Sequence[Size]) -> Term:
+        if tuple(shape) == x.shape:
+            return x
+        if is_few(shape) and (entries := self.entries(x)) is not None:
+            return self.known(np.broadcast_to(entries, cast(Concrete, shape)), x.dtype)
+        return self.emit("broadcast_to", x.dtype, x=x, shape=tuple(shape))
+
+    def cast(self, x: Term, dtype: str) -> Term:
+        if x.dtype == dtype:
+            return x
+        is_flag = dtype == "bool"
+        folded = self.fold(lambda n: None if is_flag and isinstance(n, Symbolic) else n, dtype, x)
+        return folded or self.emit("cast", x=x, dtype=dtype)
+
+    def along(self, x: Term, axis: int, rank: int) -> Term:
+        """A vector, shaped to broadcast along one axis of a tensor of this rank."""
+        return self.reshape(x, (x.size, *[1] * (rank - axis - 1)))
+
+    def positions(self, count: Size) -> Term:
+        zero, one = self.literal(0, "int64"), self.literal(1, "int64")
+        return self.emit("range", start=zero, step=one, count=(count,))
+
+
+def is_concrete(entries: Sequence[object]) -> bool:
+    return not any(isinstance(each, Symbolic) for each in entries)
+
+
+def is_few(shape: Sequence[Size]) -> bool:
+    return all(isinstance(size, int) and 0 <= size <= MOST_ENTRIES for size in shape) and (
+        math.prod(cast(Concrete, shape)) <= MOST_ENTRIES
+    )
+
+
+def wrapped(size: Size, dtype: str) -> Size:
+    """A number as `dtype` would hold it."""
+    if isinstance(size, Symbolic):
+        return size
+    if dtype == "bool":
+        return int(size != 0)
+    half = 1 << (8 * ITEM_SIZES[dtype] - 1)
+    return (size + half) % (2 * half) - half
+
+
+def _check_evaluable(entries: Sequence[Size]) -> None:
+    if not all(map(sizes.can_evaluate, entries)):
+        raise NeedsSizes
+
+
+def _bytes(value: Value) -> int:
+    return math.prod(cast(Concrete, value.type.shape)) * ITEM_SIZES[value.type.dtype]
+
+
+def _parts(operand: Operand) -> list[Operand]:
+    """Everything in a formula, with each function after its operands."""
+    inner = operand.operands if isinstance(operand, Formula) else ()
+    return [*(part for each in inner for part in _parts(each)), operand]

@@ -1,0 +1,180 @@
+"""What each converter accepts, as its signature says, and what ONNX's schema allows.
+
+A converter takes the builder, then the node's inputs in order, then its attributes by name. A
+`Literal` lists the values of an attribute that are supported.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache, lru_cache
+from typing import Annotated, Any, Literal, NamedTuple, get_args, get_origin, get_type_hints
+
+from onnx import TensorProto, defs
+
+from .builder import Builder
+from .converters import CONVERTERS
+from .errors import invalid, require
+from .tensors import DTYPES
+from .terms import Term
+
+OLDEST = 9
+NEWEST = min(29, defs.onnx_opset_version())  # a later one may change what an operator means
+
+# Attributes that only matter to dtypes or modes that are refused, or that ask for less precision
+# or less order than is always given.
+_IMMATERIAL = frozenset(
+    {
+        "extrapolation_value",
+        "momentum",
+        "precision",
+        "round_mode",
+        "saturate",
+        "seed",
+        "softmax_precision",
+        "sorted",
+        "stash_type",
+    }
+)
+_TYPE_NAMES = {
+    dtype: f"tensor({TensorProto.DataType.Name(code).lower()})" for code, dtype in DTYPES.items()
+}
+
+
+class Supported(NamedTuple):
+    """A row of the table of operators."""
+
+    name: str
+    limits: str
+
+
+@dataclass(frozen=True, slots=True)
+class Signature:
+    convert: Callable[..., Term | Sequence[Term | None]]
+    inputs: tuple[str, ...]  # without a last one that takes any number
+    reads: Mapping[int, str]  # the inputs whose values it needs, and how it takes them
+    choices: Mapping[str, tuple[object, ...]]  # for each parameter; none if anything will do
+
+    def refusals(self, attrs: Mapping[str, Any]) -> Iterator[str]:
+        for name, value in attrs.items():
+            if name not in self.choices and name not in _IMMATERIAL:
+                yield f"the attribute {name} is not supported"
+            elif choices := self.choices.get(name):
+                for each in value if isinstance(value, list) else [value]:
+                    if each not in choices:
+                        yield f"{name}={each!r} is not supported, only {_either(choices)}"
+
+    def call(
+        self, builder: Builder, inputs: Sequence[Term | None], attrs: Mapping[str, Any]
+    ) -> Sequence[Term | None]:
+        given: list[Any] = list(inputs)
+        for index, kind in self.reads.items():
+            if kind != "known" and index < len(inputs) and (x := inputs[index]):
+                given[index] = builder.sizes(x) if kind == "sizes" else builder.numbers(x)
+        named = {name: value for name, value in attrs.items() if name in self.choices}
+        results = self.convert(builder, *given, **named)
+        return [results] if isinstance(results, Term) else results
+
+
+@cache
+def signature_of(operator: str) -> Signature:
+    convert = CONVERTERS[operator]
+    hints = get_type_hints(convert, include_extras=True)
+    _, *parameters = inspect.signature(convert).parameters.values()
+    inputs = tuple(each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD)
+    reads = {
+        index: marks[-1]
+        for index, name in enumerate(inputs)
+        if (marks := _within(hints[name], Annotated))
+    }
+    for each in parameters:
+        if each.kind is each.VAR_KEYWORD:  # as Unpack[a TypedDict]
+            hints |= get_type_hints(*get_args(hints.pop(each.name)))
+    choices = {name: _within(hint, Literal) for name, hint in hints.items()}
+    return Signature(convert, inputs, reads, choices)
+
+
+def _within(hint: object, form: object) -> tuple[Any, ...]:
+    """The arguments of the first such form in a type hint."""
+    if get_origin(hint) is form:
+        return get_args(hint)
+    return next(filter(None, (_within(each, form) for each in get_args(hint))), ())
+
+
+def _either(choices: Sequence[object]) -> str:
+    return " or ".join(map(str, choices))
+
+
+def supported_operators() -> list[Supported]:
+    """The operators that have converters. Those that ONNX defines by these work too."""
+    rows = [Supported("If", "")]
+    for name, convert in CONVERTERS.items():
+        rows.append(Supported(name, " ".join((inspect.getdoc(convert) or "").split())))
+    return sorted(rows)
+
+
+class Schema:
+    """An operator's definition in one opset. Asking `onnx` each time would be slow."""
+
+    def __init__(self, definition: Any) -> None:  # an OpSchema, whose stubs lack its functions
+        self.definition = definition
+        self.attributes = {name: int(each.type) for name, each in definition.attributes.items()}
+        self._required = [name for name, each in definition.attributes.items() if each.required]
+        self._inputs = definition.inputs
+        option = defs.OpSchema.FormalParameterOption
+        self._optional: list[bool] = [each.option == option.Optional for each in self._inputs]
+        self._input_counts = range(definition.min_input, definition.max_input + 1)
+        self._output_counts = range(1, definition.max_output + 1)
+        self._fitting: set[tuple[str | None, ...]] = set()
+
+    def refusals(
+        self, inputs: Sequence[str], outputs: Sequence[str], attributes: Mapping[str, int]
+    ) -> Iterator[str]:
+        """What is wrong with a node that has these names, and attributes of these types."""
+        if len(inputs) not in self._input_counts:
+            yield f"it cannot have {len(inputs)} inputs"
+        elif not all(name or self._is_optional(index) for index, name in enumerate(inputs)):
+            yield "an input that it requires is left out"
+        if len(outputs) not in self._output_counts:
+            yield f"it cannot have {len(outputs)} outputs"
+        for name in self._required:
+            if name not in attributes:
+                yield f"the attribute {name} is required"
+        for name, kind in attributes.items():
+            if name not in self.attributes:
+                yield f"it has no attribute {name!r} in the model's opset"
+            elif kind != self.attributes[name]:
+                yield f"the attribute {name} has the wrong type"
+
+    def _is_optional(self, index: int) -> bool:
+        return self._optional[min(index, len(self._optional) - 1)]
+
+    def check_dtypes(self, inputs: Sequence[Term | None]) -> None:
+        dtypes = tuple(x.dtype if x else None for x in inputs)
+        if dtypes in self._fitting:
+            return
+        bound: dict[str, str] = {}
+        for index, dtype in enumerate(dtypes):
+            formal = self._inputs[min(index, len(self._inputs) - 1)]
+            if dtype is None:
+                continue
+            require(_TYPE_NAMES[dtype] in formal.types, f"its {formal.name} cannot be {dtype}")
+            if formal.is_homogeneous and bound.setdefault(formal.type_str, dtype) != dtype:
+                other = bound[formal.type_str]
+                raise invalid(f"its inputs must have one dtype, but have {other} and {dtype}")
+        if len(dtypes) <= len(self._inputs) + 1:  # lists of any length would pile up
+            self._fitting.add(dtypes)
+
+
+@lru_cache(4096)
+def schema_of(operator: str, opset: int) -> Schema:
+    require(defs.has(operator), "this operator is not supported")
+    require(opset <= NEWEST, f"opset {opset} is not supported; the newest is {NEWEST}")
+    require(opset > 0 and defs.has(operator, opset), f"opset {opset} has no such operator")
+    definition = defs.get_schema(operator, opset)
+    # Nothing that is supported changed its meaning from 7 to 9.
+    if opset < 7 and definition.since_version != defs.get_schema(operator, 7).since_version:
+        raise invalid(f"opset {opset} is not supported; export the model with {OLDEST} or later")
+    return Schema(definition)
