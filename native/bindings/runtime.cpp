@@ -130,7 +130,13 @@ void bind_runtime(py::module_& module) {
         const py::gil_scoped_release released;
         return std::make_unique<Resident>(view.data(), view.bytes(), is_variable);
       }))
-      .def_buffer([](const Resident& resident) { return bytes_of(resident, true); });
+      .def("pin", &Resident::pin)
+      .def("release", &Resident::release)
+      .def_property_readonly("is_released", &Resident::is_released)
+      .def_buffer([](const Resident& resident) {
+        resident.throw_if_released();
+        return bytes_of(resident, true);
+      });
 
   bind_plan(module);
 

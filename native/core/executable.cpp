@@ -82,6 +82,13 @@ void Executable::start(std::vector<Buffer>& slots) const {
     }
   }
   slots.resize(slot_count_);
+  for (const Launch& each : launches_) {
+    for (int input = 0; input < static_cast<int>(each.inputs.size()); ++input) {
+      const int slot = each.inputs[input];
+      if (slot == kAbsent || !slots[slot].resident || each.kernel->reads_only_pack(input)) continue;
+      slots[slot].resident->throw_if_released();
+    }
+  }
   advance_pack_clock();
 }
 

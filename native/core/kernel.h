@@ -89,6 +89,8 @@ class Kernel {
 
   // Packs the resident weights among the inputs; other inputs may be empty.
   virtual void prepare(const Arguments&) const {}
+  // Whether all that it takes from this input, if that is resident, is a pack.
+  virtual bool reads_only_pack(int) const { return false; }
   // Returns the name of the implementation that ran, which lives as long as the kernel.
   virtual const char* run(Arguments& arguments) const = 0;
 

@@ -7,6 +7,7 @@
 #include <list>
 #include <map>
 #include <mutex>
+#include <stdexcept>
 #include <utility>
 
 namespace kernelserve {
@@ -99,6 +100,7 @@ PackCache& cache() {
 
 Resident::Resident(std::shared_ptr<Block> block, bool is_variable)
     : block_(std::move(block)),
+      bytes_(block_->bytes()),
       serial_(++serials),
       is_variable_(is_variable),
       wanted_(pack_clock + 1),
@@ -111,6 +113,15 @@ Resident::Resident(const void* data, Index bytes, bool is_variable)
 
 Resident::~Resident() { drop_packs(); }
 
+void Resident::release() {
+  if (pinned_.empty()) throw std::logic_error("a tensor with no pinned pack cannot be released");
+  block_.reset();
+}
+
+void Resident::throw_if_released() const {
+  if (is_released()) throw std::logic_error("a weight was read of which only a pack is left");
+}
+
 std::shared_ptr<void> Resident::find(const PackLayout& layout) const {
   if (wanted_ != pack_clock) wanted_before_ = std::exchange(wanted_, pack_clock);
   return cache().find({serial_, layout});
@@ -122,11 +133,19 @@ bool Resident::make_room(Index bytes) const {
 
 std::shared_ptr<Block> Resident::pack(const PackLayout& layout, Index bytes,
                                       const std::function<void(char*)>& fill) const {
-  if (auto found = find(layout)) return std::static_pointer_cast<Block>(found);
-  if (!make_room(bytes)) return nullptr;
+  if (const auto found = pinned_.find(layout); found != pinned_.end()) return found->second;
+  throw_if_released();
+  if (!is_pinned_) {
+    if (auto found = find(layout)) return std::static_pointer_cast<Block>(found);
+    if (!make_room(bytes)) return nullptr;
+  }
   auto block = std::make_shared<Block>(bytes);
   fill(block->data());
-  cache().add({serial_, layout}, block, bytes);
+  if (is_pinned_) {
+    pinned_.emplace(layout, block);
+  } else {
+    cache().add({serial_, layout}, block, bytes);
+  }
   ++packings;
   return block;
 }

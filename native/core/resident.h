@@ -3,6 +3,7 @@
 #pragma once
 
 #include <functional>
+#include <map>
 #include <memory>
 #include <vector>
 
@@ -19,11 +20,19 @@ class Resident {
   Resident(std::shared_ptr<Block> block, bool is_variable);
   ~Resident();
 
-  char* data() const { return block_->data(); }
-  Index bytes() const { return block_->bytes(); }
+  char* data() const { return block_ ? block_->data() : nullptr; }
+  Index bytes() const { return bytes_; }
   const std::shared_ptr<Block>& block() const { return block_; }
   Index serial() const { return serial_; }  // no other tensor ever has it
   bool is_variable() const { return is_variable_; }
+  bool is_released() const { return !block_; }
+
+  // From now on its packs last as long as it does, and are outside the limit.
+  void pin() { is_pinned_ = true; }
+  // Frees the tensor, and leaves its pinned packs. Any other use of it throws from then on.
+  // Nothing may be reading it.
+  void release();
+  void throw_if_released() const;
 
   // The pack in this layout, made by `fill` if there is none. Null if there is no room for it.
   std::shared_ptr<Block> pack(const PackLayout& layout, Index bytes,
@@ -40,8 +49,9 @@ class Resident {
   bool make_room(Index bytes) const;
 
   std::shared_ptr<Block> block_;
-  Index serial_;
-  bool is_variable_;
+  Index bytes_, serial_;
+  bool is_variable_, is_pinned_ = false;
+  mutable std::map<PackLayout, std::shared_ptr<Block>> pinned_;
   // By the pack clock: the last run that wanted a pack of this tensor, and the one before that.
   mutable Index wanted_, wanted_before_;
 };

@@ -99,6 +99,8 @@ class Product final : public Kernel {
     if (panels_) panels_->resident_pack(arguments[kY]);
   }
 
+  bool reads_only_pack(int input) const override { return input == kY && panels_; }
+
   const char* run(Arguments& arguments) const override {
     const auto pack = panels_ ? panels_->resident_pack(arguments[kY]) : nullptr;
     if (!pack && packs_only_residents_) return multiply_unpacked(tiling_, arguments);

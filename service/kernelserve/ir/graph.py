@@ -7,12 +7,14 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from kernelserve.errors import ServiceError
 from kernelserve.wire import Tensor
 
 from .operator import Operator, Types
 from .schema import Write
+from .shapes import Shape
 from .types import SparseType, Type
 
 
@@ -21,6 +23,18 @@ class Value:
     name: str
     type: Type
     constant: Tensor | None = None  # if the graph itself holds it. Then it is not among the inputs.
+
+    @property
+    def dtype(self) -> str:
+        return self.type.dtype
+
+    @property
+    def shape(self) -> Shape:
+        return self.type.shape
+
+    @property
+    def rank(self) -> int:
+        return len(self.type.shape)
 
     def __str__(self) -> str:
         kind = "sparse " * isinstance(self.type, SparseType)
@@ -39,6 +53,24 @@ class Node:
     @property
     def write(self) -> Write | None:
         return self.operator.written(self.attrs)
+
+    @property
+    def out(self) -> Value:
+        return self.outputs["out"]
+
+    def __getitem__(self, role: str) -> Value:
+        return self.inputs[role][0]
+
+    def get(self, role: str) -> Value | None:
+        return self[role] if role in self.inputs else None
+
+    def attr(self, name: str) -> Any:
+        return self.attrs.get(name, self.operator.attr_named[name].default)
+
+    def is_plain(self, *roles: str) -> bool:
+        """Whether it has these inputs alone, and no attribute that changes more than the dtype."""
+        changed = (n for n, v in self.attrs.items() if v != self.operator.attr_named[n].default)
+        return self.inputs.keys() == set(roles) and set(changed) <= {"out_dtype"}
 
     def reads(self) -> Iterator[Value]:
         return (value for values in self.inputs.values() for value in values)

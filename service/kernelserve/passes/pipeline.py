@@ -10,14 +10,39 @@ from kernelserve.ir.graph import Graph
 from kernelserve.lowering.planner import Prepared
 from kernelserve.lowering.slots import Slot
 
-from .constants import Evaluator, resident_of
+from .constants import Deferred, Evaluator, resident_of
 from .prune import prune
+from .rewriter import rewrite
+from .rules import activations, attention, chains, layout, norms, products, quantized, simplify
+from .weights import readings
+
+# Each is one walk. A rule comes after those whose patterns it would break up.
+_STAGES = (
+    (*activations.RULES, *norms.RULES, *quantized.RULES, *products.FIRST),
+    (*attention.RULES, *products.BEFORE_LAYOUT),
+    (*layout.RULES, *norms.RULES),
+    (*attention.AFTER_LAYOUT, *layout.AFTERWARDS, *products.RULES, *quantized.AFTER_LAYOUT),
+    chains.RULES,
+)
 
 
 def optimize(graph: Graph, evaluator: Evaluator) -> Graph:
     """A faster graph with the same inputs and outputs."""
     graph = prune(graph)
-    return graph.with_nodes([replace(node, step=step) for step, node in enumerate(graph.nodes)])
+    for rules in _STAGES:
+        graph = rewrite(graph, (*simplify.RULES, *rules), evaluator)
+    return _evaluated(prune(graph), evaluator)
+
+
+def _evaluated(graph: Graph, evaluator: Evaluator) -> Graph:
+    """With its deferred constants computed, and its steps numbered."""
+    read = (*(value for node in graph.nodes for value in node.reads()), *graph.outputs.values())
+    held = evaluator.evaluate((v for v in read if isinstance(v, Deferred)), readings(graph))
+    nodes = []
+    for step, node in enumerate(graph.nodes):
+        inputs = {role: tuple(held.get(v, v) for v in vs) for role, vs in node.inputs.items()}
+        nodes.append(replace(node, inputs=inputs, step=step))
+    return Graph(graph.inputs, nodes, {name: held.get(v, v) for name, v in graph.outputs.items()})
 
 
 class Runnable(NamedTuple):

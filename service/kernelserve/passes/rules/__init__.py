@@ -1,0 +1,1 @@
+"""The rewriting rules, in a file for each kind."""

@@ -1,0 +1,109 @@
+"""Keeps images channels-last, by putting transposes around each node that prefers that, and then
+moving every transpose later until it meets its inverse."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from kernelserve.ir import shapes
+from kernelserve.ir.graph import Node, Value
+
+from ..elementwise import ELEMENTWISE, is_elementwise
+from ..rewriter import Rewriter, rule
+from .simplify import moved, permutation
+
+_REDUCTIONS = ("reduce_sum", "reduce_mean", "reduce_max", "reduce_min")
+
+
+def _channels_last(rank: int) -> tuple[int, ...]:
+    return (0, *range(2, rank), 1)
+
+
+def _undone(g: Rewriter, value: Value, axes: Sequence[int]) -> Value:
+    """What `axes` would transpose into the value."""
+    return g.transpose(
+        g.reshape(value, shapes.padded(value.shape, len(axes))), shapes.inverse(axes)
+    )
+
+
+def _is_free_to_undo(g: Rewriter, value: Value, axes: tuple[int, ...]) -> bool:
+    if (view := moved(g, value, "transpose")) and permutation(view) == axes:
+        return True
+    shape = shapes.padded(value.shape, len(axes))
+    order = [axis for axis, size in zip(axes, shape, strict=True) if size != 1]
+    return order == sorted(order) or g.is_constant(value)
+
+
+@rule("conv", "conv_transpose", "max_pool", "avg_pool", "resize")
+def windows(g: Rewriter, node: Node) -> Value | None:
+    if node.attr("channels_last") or node.out.rank < 3:
+        return None
+    order = _channels_last(node.out.rank)
+    back = shapes.inverse(order)
+    if node.operator.name == "resize" and not _is_free_to_undo(g, node["x"], back):
+        return None
+    images = {role: g.transpose(node[role], order) for role in {"x", "residual"} & {*node.inputs}}
+    return g.transpose(g.amend(node, **images, channels_last=True), back)
+
+
+@rule(*ELEMENTWISE, "concat")
+def through_facing(g: Rewriter, node: Node) -> Value | None:
+    is_concat = node.operator.name == "concat"
+    views = (moved(g, value, "transpose") for value in node.reads() if not g.is_constant(value))
+    view = next((v for v in views if v and v.out.rank == node.out.rank), None)
+    if not view or not (is_concat or is_elementwise(node)):
+        return None
+    axes = permutation(view)
+    if not all(_is_free_to_undo(g, value, axes) for value in node.reads()):
+        return None
+    if is_concat:
+        parts = [_undone(g, value, axes) for value in node.inputs["xs"]]
+        return g.transpose(g.amend(node, xs=parts, axis=axes[node.attr("axis")]), axes)
+    # A small transposed operand of a large result is better transposed while it is small.
+    if not any(moved(g, v, "transpose") and _is_as_large(v, node.out) for v in node.reads()):
+        return None
+    inputs = {
+        role: [v if set(v.shape) <= {1} and v.rank < 2 else _undone(g, v, axes) for v in values]
+        for role, values in node.inputs.items()
+    }
+    return g.transpose(g.amend(node, **inputs), axes)
+
+
+def _is_as_large(value: Value, result: Value) -> bool:
+    return [size == 1 for size in value.shape] == [size == 1 for size in result.shape]
+
+
+@rule("slice", "pad", *_REDUCTIONS)
+def through_axes(g: Rewriter, node: Node) -> Value | None:
+    if not (view := moved(g, node["x"], "transpose")):
+        return None
+    axes, source, rank = permutation(view), view["x"], view.out.rank
+    match node.operator.name:
+        case "slice":
+            given = node.attr("axes") or range(len(node.attr("starts")))
+            result = g.amend(node, x=source, axes=tuple(axes[axis] for axis in given))
+        case "pad":
+            pads = (*node.attr("pad"), *[0] * 2 * rank)
+            starts = (2 * (rank - 1 - axis) for axis in shapes.inverse(axes)[::-1])
+            pad = tuple(size for start in starts for size in pads[start : start + 2])
+            result = g.amend(node, x=source, pad=pad)
+        case _:
+            given = range(rank) if node.attr("axis") is None else node.attr("axis")
+            reduced = tuple(sorted(axes[axis] for axis in given))
+            result = g.amend(node, x=source, axis=reduced)
+            if not node.attr("keepdims"):
+                kept = [axis for axis in axes if axis not in reduced]
+                axes = tuple(map(sorted(kept).index, kept))
+    return g.transpose(result, axes)
+
+
+@rule("transpose")
+def only_ones_move(g: Rewriter, node: Node) -> Value | None:
+    source = node["x"]
+    order = [axis for axis in permutation(node) if source.shape[axis] != 1]
+    is_view = order == sorted(order) and source.dtype == node.out.dtype
+    return g.reshape(source, node.out.shape) if is_view else None
+
+
+RULES = (windows, through_facing, through_axes)
+AFTERWARDS = (only_ones_move,)

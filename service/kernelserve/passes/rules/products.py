@@ -1,0 +1,203 @@
+"""Fuses products and convolutions with the scale, bias, activation and residual that follow."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from kernelserve.ir import shapes, sizes
+from kernelserve.ir.graph import Node, Value
+from kernelserve.ir.sizes import Size
+
+from ..elementwise import ACTIVATIONS
+from ..patterns import reading
+from ..rewriter import Rewriter, rule
+from .simplify import last_two_swapped, moved, permutation
+
+_MOST_PARTS = 4
+_WEIGHTS = {"matmul": "y", "conv": "weight", "conv_transpose": "weight"}
+
+
+def open_product(g: Rewriter, value: Value, *unless: str) -> Node | None:
+    """The product whose float32 result this is, with its output channels last, if nothing else
+    reads that and the product has none of these inputs or attributes."""
+    node = g.sole(value, *_WEIGHTS)
+    if not node or value.dtype != "float32":
+        return None
+    if {"out_scale", "out_zero_point", *unless} & {*node.inputs, *node.attrs}:
+        return None
+    is_ready = node["y"].rank > 1 if node.operator.name == "matmul" else node.attr("channels_last")
+    return node if is_ready else None
+
+
+def _is_per_channel(term: Value, result: Value) -> bool:
+    *others, last = shapes.padded(term.shape, result.rank)
+    fits = set(others) <= {1} and last in (1, result.shape[-1])
+    return fits and term.dtype == "float32" and isinstance(result.shape[-1], int)
+
+
+def _channels(g: Rewriter, term: Value, result: Value) -> Value:
+    return g.broadcast(g.reshape(term, term.shape[-1:]), result.shape[-1:])
+
+
+@rule("matmul")
+def transposed_factor(g: Rewriter, node: Node) -> Value | None:
+    view = moved(g, node["y"], "transpose")
+    if not view or view.out.rank < 2 or permutation(view) != last_two_swapped(view.out.rank):
+        return None
+    return g.amend(node, y=view["x"], transpose_y=not node.attr("transpose_y") or None)
+
+
+def _has_rows_alone(node: Node) -> bool:
+    """Whether a matmul does the same to each row of x."""
+    if node["y"].rank != 2 or node["x"].rank < 2 or node.attr("transpose_x"):
+        return False
+    return "residual" not in node.inputs and ("bias" not in node.inputs or node["bias"].rank <= 1)
+
+
+@rule("reshape")
+def regrouped_rows(g: Rewriter, node: Node) -> Value | None:
+    """Undoes the flattening around a Gemm."""
+    product, shape = g.sole(node["x"], "matmul"), node.out.shape
+    if not product or not _has_rows_alone(product) or product.out.dtype != node.out.dtype:
+        return None
+    if len(shape) < 2 or shape[-1] != product.out.shape[-1] or not shape[-1]:
+        return None
+    return g.amend(product, x=g.reshape(product["x"], (*shape[:-1], product["x"].shape[-1])))
+
+
+@rule("add", "subtract")
+def bias(g: Rewriter, node: Node) -> Value | None:
+    function, operands = reading(g, node.out)
+    if function not in ("add", "subtract") or node.out.dtype != "float32":
+        return None
+    for result, term in [operands, operands[::-1]][: 2 if function == "add" else 1]:
+        product = open_product(g, result, "activation", "residual")
+        if not product or not _is_per_channel(term, result) or not g.is_constant(term):
+            continue
+        if (earlier := product.get("bias")) or function == "subtract":
+            term = g.add(function, x=earlier or g.scalar(0), y=term, out_dtype="float32")
+        if _is_per_channel(term, result):
+            return g.amend(product, bias=_channels(g, term, result))
+    return None
+
+
+@rule("multiply", "divide")
+def scale(g: Rewriter, node: Node) -> Value | None:
+    """Scales the weight and the bias instead, which is all that batch norm needs."""
+    function, operands = reading(g, node.out)
+    if function not in ("multiply", "divide") or node.out.dtype != "float32":
+        return None
+    for result, term in [operands, operands[::-1]][: 2 if function == "multiply" else 1]:
+        product = open_product(g, result, "activation", "residual")
+        if not product or not _is_per_channel(term, result) or not _is_moderate(g, function, term):
+            continue
+        role = _WEIGHTS[product.operator.name]
+        weight, earlier = product[role], product.get("bias")
+        if earlier and not g.is_constant(earlier):
+            continue
+        factors = _channels(g, term, result)
+        changes = {"bias": earlier and g.add(function, x=earlier, y=factors, out_dtype="float32")}
+        if steps := product.get(f"{role}_scale"):
+            role, weight = f"{role}_scale", g.reshape(steps, (-1,))
+            is_constant = g.is_constant(steps)
+        else:
+            is_constant = g.is_constant(weight) and weight.dtype == "float32"
+            is_constant &= f"{role}_zero_point" not in product.inputs
+            factors = g.reshape(factors, _along_outputs(product, weight))
+        if is_constant and (_is_conv(product) or product.attrs.get("groups", 1) == 1):
+            changes[role] = g.add(function, x=weight, y=factors, out_dtype="float32")
+            return g.amend(product, **changes)
+    return None
+
+
+def _is_conv(node: Node) -> bool:
+    return node.operator.name == "conv"
+
+
+def _is_moderate(g: Rewriter, function: str, term: Value) -> bool:
+    """Whether it is a constant that cannot make a weight overflow."""
+    if (array := g.array(term)) is None:
+        return False
+    return bool((np.abs(array) < 1e6 if function == "multiply" else np.abs(array) > 1e-6).all())
+
+
+def _along_outputs(product: Node, weight: Value) -> tuple[int, ...]:
+    """The shape that lays one number for each output channel along the weight."""
+    if product.operator.name == "matmul":
+        return (-1, 1) if product.attr("transpose_y") else (-1,)
+    return (-1, *[1] * (weight.rank - (1 if _is_conv(product) else 2)))
+
+
+@rule(*ACTIVATIONS)
+def activation(g: Rewriter, node: Node) -> Value | None:
+    return _activated(g, node, node["x"], activation=node.operator.name)
+
+
+@rule("clip")
+def clip(g: Rewriter, node: Node) -> Value | None:
+    bounds = {f"clip_{end}": g.number(node[end]) for end in ("min", "max") if end in node.inputs}
+    if not g.producer(node["x"], "conv", "conv_transpose") or None in bounds.values():
+        return None
+    low, high = bounds.get("clip_min") or 0, bounds.get("clip_max") or 0
+    is_ordered = low <= high if len(bounds) == 2 else np.isfinite(low + high)
+    return _activated(g, node, node["x"], activation="clip", **bounds) if is_ordered else None
+
+
+def _activated(g: Rewriter, node: Node, result: Value, **attrs: object) -> Value | None:
+    product = open_product(g, result, "activation")
+    if not product or node.out.dtype != "float32":
+        return None
+    if "residual" not in product.inputs:
+        return g.amend(product, **attrs)
+    can_add_first = "residual_first" in product.operator.attr_named
+    return g.amend(product, **attrs, residual_first=True) if can_add_first else None
+
+
+@rule("add")
+def residual(g: Rewriter, node: Node) -> Value | None:
+    function, operands = reading(g, node.out)
+    if function != "add" or node.out.dtype != "float32":
+        return None
+    for result, term in operands[::-1], operands:
+        product = open_product(g, result, "residual")
+        if product and term.type == result.type:
+            return g.amend(product, residual=term)
+    return None
+
+
+def _cuts_columns(node: Node) -> bool:
+    is_last = node.operator.name == "slice" and node.attr("axes") in ((-1,), (node.out.rank - 1,))
+    return is_last and _is_fixed(*node.attr("starts"), *node.attr("ends"), node.out.shape[-1])
+
+
+def _is_fixed(*sizes: Size) -> bool:
+    return all(isinstance(size, int) for size in sizes)
+
+
+@rule("slice")
+def split_product(g: Rewriter, node: Node) -> Value | None:
+    """Splits the weight instead, as for GPT-2's one product for query, key and value."""
+    product, parts = g.producer(node["x"], "matmul"), g.readers(node["x"])
+    if not product or not _has_rows_alone(product) or node.out.dtype != product.out.dtype:
+        return None
+    if not 0 < len(parts) <= _MOST_PARTS or not all(map(_cuts_columns, parts)):
+        return None
+    columns = product.out.shape[-1]
+    if sizes.total(part.out.shape[-1] for part in parts) != columns:
+        return None
+    axes = {"y": 0 if product.attr("transpose_y") else 1, "bias": 0}
+    terms = {role: product[role] for role in product.inputs if role != "x"}
+    for role, term in terms.items():
+        if (
+            role not in axes
+            or not g.is_constant(term)
+            or term.shape[axes[role] :][:1] != (columns,)
+        ):
+            return None
+    cut = {r: g.amend(node, x=v, axes=(axes[r],), out_dtype=v.dtype) for r, v in terms.items()}
+    return g.amend(product, **cut)
+
+
+FIRST = (regrouped_rows,)
+BEFORE_LAYOUT = (regrouped_rows, split_product)
+RULES = (transposed_factor, regrouped_rows, bias, scale, activation, clip, residual)

@@ -1,0 +1,109 @@
+"""Puts a quantised model's products and convolutions on the integer kernels."""
+
+from __future__ import annotations
+
+from kernelserve.ir import sizes
+from kernelserve.ir.graph import Node, Value
+from kernelserve.ops.quantization import BYTE_DTYPES
+
+from ..elementwise import is_elementwise
+from ..patterns import reading
+from ..rewriter import Rewriter, rule
+from .products import open_product
+from .simplify import moved
+
+_DEEPEST = 1 << 15  # of the sums that every integer kernel keeps exact
+
+
+def _terms(g: Rewriter, real: Value, name: str, axis: int | None) -> dict[str, Value] | None:
+    """The 8-bit tensor behind a real one, its scale and its zero point, as the inputs `name...`.
+    Those may vary along `axis`, which counts from the end."""
+    node = g.producer(real, "dequantize")
+    if not node or node["x"].dtype not in BYTE_DTYPES or real.dtype != "float32":
+        return None
+    if not is_elementwise(node) and axis != -1:
+        return None
+    return {name + role[1:]: values[0] for role, values in node.inputs.items()}
+
+
+@rule("matmul")
+def integer_product(g: Rewriter, node: Node) -> Value | None:
+    if any(role.endswith(("scale", "point")) for role in node.inputs) or node["y"].rank < 2:
+        return None
+    depth = node["y"].shape[-1 if node.attr("transpose_y") else -2]
+    x = _terms(g, node["x"], "x", None)
+    y = _terms(g, node["y"], "y", -2 if node.attr("transpose_y") else -1)
+    if not x or not y or sizes.exceeds(depth, _DEEPEST):
+        return None
+    return g.amend(node, **x, **y, out_dtype=node.out.dtype)
+
+
+@rule("conv")
+def integer_convolution(g: Rewriter, node: Node) -> Value | None:
+    if any(role.endswith(("scale", "point")) for role in node.inputs):
+        return None
+    x = _terms(g, node["x"], "x", None)
+    weight = _terms(g, node["weight"], "weight", -node["weight"].rank)
+    return g.amend(node, **x, **weight, out_dtype=node.out.dtype) if x and weight else None
+
+
+@rule("multiply")
+def scaled_sums(g: Rewriter, node: Node) -> Value | None:
+    """Dynamic quantisation's cast(integer product) * (x's scale * the weight's)."""
+    function, operands = reading(g, node.out)
+    if function != "multiply" or node.out.dtype != "float32":
+        return None
+    for real, scale in operands, operands[::-1]:
+        cast = g.sole(real, "cast")
+        product = cast and g.sole(cast["x"], "matmul", "conv")
+        if not product or (real.dtype, product.out.dtype) != ("float32", "int32"):
+            continue
+        weight = "y" if product.operator.name == "matmul" else "weight"
+        if not product.inputs.keys() <= {"x", weight, "x_zero_point", f"{weight}_zero_point"}:
+            continue
+        if {product["x"].dtype, product[weight].dtype} - BYTE_DTYPES or product.attr("activation"):
+            continue
+        function, factors = reading(g, scale)
+        for first, *rest in (factors, factors[::-1]) if function == "multiply" else ([scale],):
+            is_per_column = weight == "y" and product["y"].rank > 1
+            shapes = [(), (1,), *[real.shape[-1:]] * is_per_column]
+            if first.shape in shapes[:2] and all(each.shape in shapes for each in rest):
+                scales = {"x_scale": first, f"{weight}_scale": rest[0] if rest else None}
+                return g.amend(product, **scales, out_dtype="float32")
+    return None
+
+
+@rule("quantize")
+def quantized_result(g: Rewriter, node: Node) -> Value | None:
+    product = open_product(g, node["x"])
+    if not product or product.operator.name == "conv_transpose" or not is_elementwise(node):
+        return None
+    terms = {role: values[0] for role, values in node.inputs.items() if role != "x"}
+    return g.amend(product, **terms, out_dtype=node.out.dtype) if "out_scale" in terms else None
+
+
+@rule("quantize")
+def round_trip(g: Rewriter, node: Node) -> Value | None:
+    """Quantising by the terms that have just dequantised."""
+    inner = g.producer(node["x"], "dequantize")
+    if not inner or inner["x"].dtype != node.out.dtype or inner.out.dtype != "float32":
+        return None
+    if any(
+        inner.get(f"x_{term}") is not node.get(f"out_{term}") for term in ("scale", "zero_point")
+    ):
+        return None
+    scale = g.number(node["out_scale"]) if "out_scale" in node.inputs else 1
+    return inner["x"] if scale and 1e-30 < abs(scale) < 1e30 else None
+
+
+@rule("reshape", "transpose", "slice")
+def move_bytes(g: Rewriter, node: Node) -> Value | None:
+    """Leaves dequantising until last, where a product can take it in."""
+    inner = g.producer(node["x"], "dequantize")
+    if not inner or not is_elementwise(inner) or not moved(g, node.out):
+        return None
+    return g.amend(inner, x=g.amend(node, x=inner["x"], out_dtype=inner["x"].dtype))
+
+
+RULES = (integer_product, integer_convolution, scaled_sums, round_trip, move_bytes)
+AFTER_LAYOUT = (quantized_result,)
