@@ -16,18 +16,18 @@ void bind_layers(py::module_& module) {
       [](const Shape& heads, Index queries, Index keys, Index key_size, Index value_size,
          const LayoutFields& query, const LayoutFields& key, const LayoutFields& value,
          const LayoutFields& out, const std::optional<LayoutFields>& mask, bool mask_has_columns,
-         float scale, float softcap, bool is_causal, bool zero_masked_rows) {
+         float scale, float softcap, bool is_causal, bool zero_masked_rows, int spelling) {
         const auto layout = [](const LayoutFields& fields) {
           return std::apply([](const auto&... each) { return HeadLayout{each...}; }, fields);
         };
         return make_attention(
             {heads, queries, keys, key_size, value_size, layout(query), layout(key), layout(value),
              layout(out), mask ? std::optional(layout(*mask)) : std::nullopt, mask_has_columns},
-            {scale, softcap, is_causal, zero_masked_rows});
+            {scale, softcap, is_causal, zero_masked_rows, static_cast<Spelling>(spelling)});
       },
       "heads"_a, "queries"_a, "keys"_a, "key_size"_a, "value_size"_a, "query"_a, "key"_a, "value"_a,
       "out"_a, "mask"_a, "mask_has_columns"_a, "scale"_a, "softcap"_a, "is_causal"_a,
-      "zero_masked_rows"_a);
+      "zero_masked_rows"_a, "spelling"_a = 0);
 
   module.def(
       "gru",

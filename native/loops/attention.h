@@ -75,10 +75,11 @@ class Attender {
   Attender(const AttentionTask& task, float* scratch)
       : task_(task),
         scratch_(scratch),
-        parts_(task.queries, task.keys, task.key_size, task.value_size) {}
+        parts_(task.queries, task.keys, task.key_size, task.value_size),
+        skips_(may_skip()) {}
 
   void run() const {
-    const Index keys = task_.options.is_causal
+    const Index keys = task_.options.is_causal && skips_
                            ? smaller(task_.keys, task_.first_query + task_.queries)
                            : task_.keys;
     // Rows that lie far apart compete for a few cache sets, so those read often are copied first.
@@ -96,6 +97,29 @@ class Attender {
 
  private:
   enum class Masking { none, some, all };
+
+  // Whether hidden keys can be left out. A weight of zero does not hide a value that is NaN.
+  bool may_skip() const {
+    if (task_.options.spelling == Spelling::none) return true;
+    return (task_.options.is_causal || (task_.mask.first.data && task_.keys > kTileKeys)) &&
+           is_finite(task_.query, task_.queries, task_.key_size) &&
+           is_finite(task_.key, task_.keys, task_.key_size) &&
+           is_finite(task_.value, task_.keys, task_.value_size);
+  }
+
+  bool is_finite(Strided<Source> matrix, Index rows, Index columns) const {
+    Integers spoilt{};
+    for (Index row = 0; row < rows; ++row) {
+      const float* data = read(matrix, row, 1, columns, parts_.widened, false).data;
+      for (Index at = 0; at < columns; at += kLanes) {
+        const Vector values = load_first(data + at, smaller(kLanes, columns - at));
+        spoilt |= values * 0 != 0;
+      }
+    }
+    int any = 0;
+    for (Index lane = 0; lane < kLanes; ++lane) any |= spoilt[lane];
+    return !any;
+  }
 
   // Strips are even, since a narrow one keeps the multipliers less busy.
   template <class Body>
@@ -140,14 +164,14 @@ class Attender {
     if constexpr (kVectors > 1) {
       if (strip.width < kVectors * kLanes) return advance<kVectors - 1>(strip, tile);
     }
-    if (task_.options.is_causal) {
+    if (task_.options.is_causal && skips_) {
       tile.keys = smaller(tile.keys, task_.first_query + strip.first + strip.queries - tile.first);
       if (tile.keys <= 0) return;
     }
     const Rows<const float> mask =
         task_.mask.first.data ? read_mask(strip, tile) : Rows<const float>{};
     const Masking masking = mask.data ? classify(mask, strip, tile.keys) : Masking::none;
-    if (masking == Masking::all) return;
+    if (masking == Masking::all && skips_) return;
 
     float* scores = scratch_ + parts_.scores;
     score<kVectors>(strip, tile, scores);
@@ -155,7 +179,7 @@ class Attender {
       each(tile.keys * strip.width,
            [=](Index i) { scores[i] = cap * hyperbolic_tangent(scores[i] / cap); });
     }
-    if (masking == Masking::some) add_mask(mask, strip, tile.keys, scores);
+    if (masking != Masking::none) add_mask(mask, strip, tile.keys, scores);
     if (task_.options.is_causal) hide_later_keys(strip, tile, scores);
     float decay[kVectors * kLanes];
     weigh<kVectors>(strip, tile.keys, scores, decay);
@@ -275,11 +299,18 @@ class Attender {
     return any_shows ? Masking::some : Masking::all;
   }
 
-  // A hidden key stays hidden even if its score is NaN or infinite.
-  static void add_mask(Rows<const float> mask, const Strip& strip, Index keys, float* scores) {
+  // A mask of at most this takes the score's place, even if that is NaN or infinite.
+  float highest_fill() const {
+    const Spelling spelling = task_.options.spelling;
+    if (spelling == Spelling::added) return __builtin_nanf("");
+    return spelling == Spelling::filled ? kLowest / 2 : -kInfinity;
+  }
+
+  void add_mask(Rows<const float> mask, const Strip& strip, Index keys, float* scores) const {
+    const float fill = highest_fill();
     const auto add = [=, width = strip.width](Index key, Index lane, Vector terms) {
       float* at = scores + key * width + lane;
-      store(at, terms == -kInfinity ? terms : load(at) + terms);
+      store(at, terms <= fill ? terms : load(at) + terms);
     };
     if (mask.stride) return for_each_column(mask, strip.queries, keys, add);
     for (Index key = 0; key < keys; ++key) {
@@ -291,11 +322,26 @@ class Attender {
 
   void hide_later_keys(const Strip& strip, const Tile& tile, float* scores) const {
     const Index diagonal = task_.first_query + strip.first - tile.first;
+    const bool adds = task_.options.spelling == Spelling::added;
     for (Index key = diagonal < 0 ? 0 : diagonal + 1; key < tile.keys; ++key) {
-      for (Index lane = 0; lane < key - diagonal; lane += kLanes) {
+      for (Index lane = 0; lane < smaller(key - diagonal, strip.width); lane += kLanes) {
         float* at = scores + key * strip.width + lane;
-        const auto earlier = static_cast<int>(key - diagonal - lane);
-        store(at, kLaneNumbers < earlier ? Vector{} - kInfinity : load(at));
+        const auto earlier = static_cast<int>(smaller(key - diagonal - lane, kLanes));
+        store(at, kLaneNumbers < earlier ? (adds ? load(at) : Vector{}) - kInfinity : load(at));
+      }
+    }
+  }
+
+  // Spelled out, it is the weights that become zeros, and wherever the softmax gave NaN.
+  void zero_spoilt_weights(const Strip& strip) const {
+    const Index size = task_.value_size;
+    for (Index query = 0; query < strip.queries; ++query) {
+      if (strip.total[query] > 0) continue;
+      float* result = strip.result + query;
+      for (Index at = 0; at < size; ++at) result[at * strip.width] = 0;
+      for (Index key = 0; key < task_.keys; ++key) {
+        const float* value = read(task_.value, key, 1, size, parts_.widened, false).data;
+        for (Index at = 0; at < size; ++at) result[at * strip.width] += 0 * value[at];
       }
     }
   }
@@ -309,6 +355,9 @@ class Attender {
         float* at = strip.result + row * strip.width + lane;
         store(at, total == 0 ? unseen : load(at) * share);
       }
+    }
+    if (task_.options.spelling != Spelling::none && task_.options.zero_masked_rows) {
+      zero_spoilt_weights(strip);
     }
     const Target out = task_.out.first + strip.first * stride;
     const Rows<float> rows{floats_for(out, scratch_ + parts_.widened),
@@ -326,6 +375,7 @@ class Attender {
   const AttentionTask& task_;
   float* const scratch_;
   const AttentionScratch parts_;
+  const bool skips_;
 };
 
 void attend(const AttentionTask& task, float* scratch) { Attender(task, scratch).run(); }

@@ -8,11 +8,16 @@ namespace kernelserve {
 // A tile of scores is at most this many keys by this many queries, which fits the L1 cache.
 constexpr Index kTileKeys = 96, kTileQueries = 64;
 
+// How the separate steps that a model spelled out hid a key: by adding to its score, or by filling
+// that with the mask's value. NaN and infinity then spread just as they did through those steps.
+enum class Spelling { none, added, filled };
+
 struct AttentionOptions {
   float scale;
   float softcap;  // 0 for none
   bool is_causal;
   bool zero_masked_rows;  // or else a query that may see no key gives NaN
+  Spelling spelling;
 };
 
 // Rows of any dtype that are `stride` elements apart.
