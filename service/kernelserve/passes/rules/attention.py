@@ -70,19 +70,20 @@ def _plain_product(node: Node | None) -> Node | None:
     return node if fits else None
 
 
-def _scale_and_mask(g: Rewriter, steps: list[_Step]) -> tuple[float, Value | None] | None:
-    scale, mask, is_filled = 1.0, None, False
+def _scale_and_mask(g: Rewriter, steps: list[_Step]) -> tuple[float, Value | None, str] | None:
+    """And the spelling. One mask cannot say that some keys are hidden one way and some the other."""
+    scale, mask, spelling = 1.0, None, "added"
     for kind, operand, given in steps:
-        if kind == "scale":
-            if is_filled:
-                return None
+        if kind in ("show", "hide") and (spelling == "filled" or not mask):
+            sides = [mask or g.scalar(0), g.scalar(given)][:: 1 if kind == "show" else -1]
+            mask, spelling = g.add("where", condition=operand, x=sides[0], y=sides[1]), "filled"
+        elif kind == "scale" and spelling == "added":
             scale, mask = scale * given, mask and g.add("multiply", x=mask, y=g.scalar(given))
-        elif kind == "add":
+        elif kind == "add" and spelling == "added":
             mask = g.add("add", x=mask, y=operand) if mask else operand
         elif kind != "regroup":
-            sides = [mask or g.scalar(0), g.scalar(given)][:: 1 if kind == "show" else -1]
-            mask, is_filled = g.add("where", condition=operand, x=sides[0], y=sides[1]), True
-    return scale, mask
+            return None
+    return scale, mask, spelling
 
 
 @rule("matmul")
@@ -100,7 +101,7 @@ def spelled_out(g: Rewriter, node: Node) -> Value | None:
     product, steps = traced
     if not (terms := _scale_and_mask(g, [step for step, _ in steps])):
         return None
-    (scale, mask), query, key, value = terms, product["x"], product["y"], node["y"]
+    (scale, mask, spelling), query, key, value = terms, product["x"], product["y"], node["y"]
     if scaled := scaling(g, key):
         key, scale = scaled[0], scale * scaled[1]
     key = g.transpose(key, last_two_swapped(key.rank))
@@ -120,7 +121,6 @@ def spelled_out(g: Rewriter, node: Node) -> Value | None:
             return None
         query = g.broadcast(query, (*softmax.out.shape[:-1], query.shape[-1]))
 
-    is_filled = any(step.kind in ("show", "hide") for step, _ in steps)
     result = g.add(
         "attention",
         query=query,
@@ -129,9 +129,9 @@ def spelled_out(g: Rewriter, node: Node) -> Value | None:
         mask=mask,
         scale=scale,
         zero_masked_rows=bool(guarded),
-        spelled="filled" if is_filled else "added",
+        spelling=spelling,
     )
-    return g.reshape(result, node.out.shape) if result.rank != node.out.rank or steps else result
+    return g.reshape(result, node.out.shape)
 
 
 @rule("attention")
