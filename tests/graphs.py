@@ -69,8 +69,11 @@ class Builder:
             for value in self.graph.inputs
         ]
 
-    def check(self, *outputs, spoil=None, tolerance=2e-5, dims=None):
-        """Compares the results before and after the passes, and counts the operators left."""
+    def check(self, *outputs, spoil=None, tolerance=2e-5, least=0, dims=None):
+        """Compares the results before and after the passes, and counts the operators left.
+
+        The tolerance is relative to the largest result, or to `least`.
+        """
         before = self.returning(*outputs)
         self.optimized = optimize(before, self.evaluator)
         for each in dims or ({"B": 2, "L": 5, "S": 7}, {"B": 1, "L": 1, "S": 1}):
@@ -79,7 +82,9 @@ class Builder:
                 spoil(*feeds)
             wanted, got = run(before, feeds, each), run(self.optimized, feeds, each)
             for expected, actual in zip(wanted, got, strict=True):
-                assert_same(actual, expected, tolerance, f"{before}\nbecame\n{self.optimized}")
+                assert_same(
+                    actual, expected, tolerance, least, f"{before}\nbecame\n{self.optimized}"
+                )
         return operators(self.optimized)
 
 
@@ -104,8 +109,8 @@ def run(graph, feeds, dims):
     return [to_array(Tensor(slot.dtype, slot.shape, data)) for slot, data in results]
 
 
-def assert_same(actual, expected, tolerance, message):
+def assert_same(actual, expected, tolerance, least, message):
     assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape), message
     actual, expected = actual.astype(np.float64), expected.astype(np.float64)
-    largest = np.abs(expected[np.isfinite(expected)]).max(initial=0)
+    largest = np.abs(expected[np.isfinite(expected)]).max(initial=least)
     np.testing.assert_allclose(actual, expected, 0, tolerance * largest, err_msg=message)

@@ -5,8 +5,7 @@ import math
 import numpy as np
 import pytest
 
-from graphs import B, Builder, L, operators
-from kernelserve.passes import optimize
+from graphs import B, Builder, L
 
 
 @pytest.fixture
@@ -155,7 +154,13 @@ def test_a_residual_block_is_two_convolutions(g):
     y = g.clip(_batch_norm(g, g.conv(x, g.weight(6, 2, 3, 3), padding=(1,), groups=2)), 0, 6)
     y = g.relu(g.add(_batch_norm(g, g.conv_transpose(y, g.weight(6, 4, 1, 1))), x))
     counts = g.check(g.reduce_mean(y, axis=(2, 3)))
-    assert counts == {"transpose": 1, "max_pool": 1, "conv": 1, "conv_transpose": 1, "reduce_mean": 1}
+    assert counts == {
+        "transpose": 1,
+        "max_pool": 1,
+        "conv": 1,
+        "conv_transpose": 1,
+        "reduce_mean": 1,
+    }
 
 
 def test_images_stay_channels_last_between_convolutions(g):

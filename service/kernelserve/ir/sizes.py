@@ -110,15 +110,6 @@ def unknown() -> Symbolic:
     return named(f"?{next(_serials)}")
 
 
-def is_known(size: Size) -> bool:
-    """Whether it can be evaluated."""
-    return all(
-        not each.startswith("?") if isinstance(each, str) else all(map(is_known, each.arguments))
-        for factors, _ in _terms(size)
-        for each in factors
-    )
-
-
 def name_of(size: Size) -> str | None:
     """The name that the size was given, if it is nothing more."""
     factor = _as_factor(size)

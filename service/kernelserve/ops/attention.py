@@ -21,6 +21,7 @@ from kernelserve.lowering.formula import evaluate
 from kernelserve.wire import FLOAT_DTYPES
 
 _OPERANDS = ("query", "key", "value")
+_SPELLINGS = (None, "added", "filled")  # as native/loops/attention_task.h has them
 _LANES = 16  # the kernel takes queries a whole vector at a time
 _HEAD_WORK = 20_000  # a head takes as long as this much work, however small it is
 
@@ -172,6 +173,7 @@ def _lower(ctx: LoweringContext) -> None:
         softcap=ctx.attr("softcap"),
         is_causal=ctx.attr("is_causal"),
         zero_masked_rows=ctx.attr("zero_masked_rows"),
+        spelling=_SPELLINGS.index(ctx.attr("spelling")),
     )
     lanes, width = -(-query.rows // _LANES) * _LANES, key.size + value.size
     head_work = lanes * (2 * key.rows * (width + ELEMENT_WORK) + width * ELEMENT_WORK) + _HEAD_WORK
@@ -207,6 +209,7 @@ OPERATORS = (
             _private(
                 "softcap", "number", 0, "Unless 0, `softcap * tanh(score / softcap)` is masked"
             ),
+            _private("spelling", "choice", None, "How the steps that this replaces hid a key"),
             _private(
                 "zero_masked_rows",
                 "flag",

@@ -144,7 +144,7 @@ class Rewriter:
     def _shaped(self, operator: str, x: Value, shape: shapes.Shape) -> Value:
         if x.shape == shape:
             return x
-        if not all(map(sizes.is_known, shape)):
+        if not all(map(sizes.can_evaluate, shape)):
             raise ServiceError("shape_mismatch", f"{list(shape)} cannot be worked out")
         return self.add(operator, x=x, shape=shape, out_dtype=x.dtype)
 

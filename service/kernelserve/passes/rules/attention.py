@@ -71,7 +71,7 @@ def _plain_product(node: Node | None) -> Node | None:
 
 
 def _scale_and_mask(g: Rewriter, steps: list[_Step]) -> tuple[float, Value | None, str] | None:
-    """And the spelling. One mask cannot say that some keys are hidden one way and some the other."""
+    """And the spelling. One mask cannot hide some keys one way and some the other."""
     scale, mask, spelling = 1.0, None, "added"
     for kind, operand, given in steps:
         if kind in ("show", "hide") and (spelling == "filled" or not mask):

@@ -47,6 +47,12 @@ def transposed_factor(g: Rewriter, node: Node) -> Value | None:
     return g.amend(node, y=view["x"], transpose_y=not node.attr("transpose_y") or None)
 
 
+@rule("matmul")
+def transposed_weight(g: Rewriter, node: Node) -> Value | None:
+    """Other factors wait until attention has been recognised."""
+    return transposed_factor.rewrite(g, node) if g.is_constant(node["y"]) else None
+
+
 def _has_rows_alone(node: Node) -> bool:
     """Whether a matmul does the same to each row of x."""
     if node["y"].rank != 2 or node["x"].rank < 2 or node.attr("transpose_x"):
@@ -143,6 +149,21 @@ def clip(g: Rewriter, node: Node) -> Value | None:
     return _activated(g, node, node["x"], activation="clip", **bounds) if is_ordered else None
 
 
+# x * min(max(x / 6 + 0.5, 0), 1)
+_HARD_SWISH = (
+    *(("number", 1 / 6), ("multiply", 0, 1), ("number", 0.5), ("add", 2, 3)),
+    *(("number", 0), ("maximum", 4, 5), ("number", 1), ("minimum", 6, 7), ("multiply", 0, 8)),
+)
+
+
+@rule("formula")
+def hard_swish(g: Rewriter, node: Node) -> Value | None:
+    result, *others = node.inputs["xs"]
+    if others or node.attr("code") != _HARD_SWISH or g.producer(result, "matmul"):
+        return None
+    return _activated(g, node, result, activation="hard_swish")
+
+
 def _activated(g: Rewriter, node: Node, result: Value, **attrs: object) -> Value | None:
     product = open_product(g, result, "activation")
     if not product or node.out.dtype != "float32":
@@ -198,6 +219,6 @@ def split_product(g: Rewriter, node: Node) -> Value | None:
     return g.amend(product, **cut)
 
 
-FIRST = (regrouped_rows,)
+FIRST = (transposed_weight, regrouped_rows)
 BEFORE_LAYOUT = (regrouped_rows, split_product)
-RULES = (transposed_factor, regrouped_rows, bias, scale, activation, clip, residual)
+RULES = (transposed_factor, regrouped_rows, bias, scale, activation, clip, hard_swish, residual)

@@ -15,15 +15,32 @@ from .simplify import moved
 _DEEPEST = 1 << 15  # of the sums that every integer kernel keeps exact
 
 
+_DEQUANTIZING = ((("multiply", 0, 1),), (("subtract", 0, 1), ("multiply", 3, 2)))
+
+
 def _terms(g: Rewriter, real: Value, name: str, axis: int | None) -> dict[str, Value] | None:
     """The 8-bit tensor behind a real one, its scale and its zero point, as the inputs `name...`.
     Those may vary along `axis`, which counts from the end."""
-    node = g.producer(real, "dequantize")
-    if not node or node["x"].dtype not in BYTE_DTYPES or real.dtype != "float32":
+    if real.dtype != "float32" or not (node := g.producer(real, "dequantize", "formula")):
         return None
-    if not is_elementwise(node) and axis != -1:
+    if node.operator.name == "dequantize":
+        whole, zero, scale = node["x"], node.get("x_zero_point"), node.get("x_scale")
+    elif (
+        node.attr("code") in _DEQUANTIZING and len(node.inputs["xs"]) == len(node.attr("code")) + 1
+    ):
+        whole, *zeros, scale = node.inputs["xs"]
+        zero = zeros[0] if zeros else None
+    else:
         return None
-    return {name + role[1:]: values[0] for role, values in node.inputs.items()}
+    if whole.dtype not in BYTE_DTYPES or whole.shape != real.shape:
+        return None
+    if zero and zero.dtype != whole.dtype:
+        return None
+    terms = {f"{name}_zero_point": zero, f"{name}_scale": scale}
+    for term in filter(None, terms.values()):
+        if any(size != 1 and at != axis for at, size in enumerate(term.shape, -term.rank)):
+            return None
+    return {name: whole} | {role: g.reshape(v, (-1,)) for role, v in terms.items() if v}
 
 
 @rule("matmul")
