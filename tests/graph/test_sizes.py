@@ -13,8 +13,13 @@ A, B = sizes.named("a"), sizes.named("b")
     [
         (A * B * 12 // (4 * B), "3*a"),
         (A + B - A, "b"),
+        ((A // 5 + 1) * B * 256 // ((A // 5 + 1) * B * 64), "4"),
+        ((2 * A - 1) // 2 + 1, "a"),
+        (sizes.minimum(A, A + B), "a"),
+        (sizes.maximum(A // 4 - 2, 0, {"a": 8}), "(a // 4) - 2"),
+        (sizes.maximum(A // 4 - 2, 0, {"a": 7}), "max((a // 4) - 2, 0)"),
         ((A + 1) * (A - 1), "a*a - 1"),
-        (((A - 3) // 2 + 1 - 3) // 2 + 1, "((a - 7) // 4) + 1"),
+        (((A - 3) // 2 + 1 - 3) // 2 + 1, "((a + 1) // 4) - 1"),
         (sizes.broadcast(A, 1), "a"),
         (sizes.broadcast(A, 4), "4"),
         (sizes.broadcast(sizes.minimum(512, A), A), "a"),
@@ -42,10 +47,19 @@ def test_a_symbolic_size_evaluates_as_its_arithmetic_would():
             if y_value:
                 pairs.append((function(x, y), function(x_value, y_value)))
         assert all(sizes.evaluate(size, values) == value for size, value in pairs)
+        assert all(value >= 0 for size, value in pairs if sizes.is_natural(size, values))
+
+
+def test_a_limit_on_a_size_is_one_on_its_name():
+    frames = (A - 400) // 320 + 1
+    assert sizes.solve(frames, 10) == ("a", 3599) and sizes.solve(2 * A + 2, 9) == ("a", 3)
+    assert [sizes.evaluate(frames, {"a": a}) for a in (3599, 3600)] == [10, 11]
+    assert sizes.solve(A + B, 10) is sizes.solve(-A, 10) is None
 
 
 def test_a_size_that_keeps_growing_gets_a_fresh_name():
     size = A
     for _ in range(2000):
         size = (size + B) * sizes.minimum(size, B)
+    assert not sizes.can_evaluate(size)
     assert len(str(size)) < 5000 and sizes.name_of(sizes.unknown()) is None

@@ -15,6 +15,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
 Size: TypeAlias = "int | Symbolic"
+Floors: TypeAlias = Mapping[str, int]  # the least that some names are known to be
 
 LARGEST = 1 << 59  # no tensor has a longer dimension, or more elements
 
@@ -72,20 +73,24 @@ class Symbolic:
         if isinstance(divisor, int) and divisor > 1 and (nested := self._quotient()):
             dividend, inner = nested
             return dividend // (inner * divisor)
-        if len(terms := _terms(divisor)) == 1:
-            ((by, scale),) = terms
-            if all(n % scale == 0 and Counter(by) <= Counter(each) for each, n in self.terms):
-                return _sum((_without(each, by), n // scale) for each, n in self.terms)
-            if not by and all(n % scale == 0 for each, n in self.terms if each):
-                return _sum((each, n // scale) for each, n in self.terms)
+        if isinstance(divisor, Symbolic):
+            return _exact_quotient(self, divisor) or deferred(operator.floordiv, self, divisor)
+        if divisor and all(n % divisor == 0 for each, n in self.terms if each):
+            return _sum((each, n // divisor) for each, n in self.terms)
+        if divisor > 0 and (whole := self._offset // divisor):  # so that equal sizes look alike
+            return (self - whole * divisor) // divisor + whole
         return deferred(operator.floordiv, self, divisor)
 
     def __rfloordiv__(self, dividend: int) -> Size:
         return dividend and deferred(operator.floordiv, dividend, self)
 
+    @property
+    def _offset(self) -> int:
+        return next((n for factors, n in self.terms if not factors), 0)
+
     def _quotient(self) -> tuple[Size, int] | None:
         """This as `a // k`, if it is such a quotient plus a number, as a strided window gives."""
-        offset = dict(self.terms).get((), 0)
+        offset = self._offset
         match _as_call(self - offset):
             case _Call(operator.floordiv, (dividend, int(divisor)), _) if divisor > 0:
                 return dividend + offset * divisor, divisor
@@ -125,29 +130,29 @@ def deferred(function: Callable[..., int], *arguments: Size) -> Size:
     return Symbolic(frozenset({((_Call(function, arguments, weight),), 1)}))
 
 
-def minimum(a: Size, b: Size) -> Size:
-    if is_natural(b - a):
+def minimum(a: Size, b: Size, floors: Floors = {}) -> Size:
+    if is_natural(b - a, floors):
         return a
-    return b if is_natural(a - b) else deferred(min, *sorted((a, b), key=str))
+    return b if is_natural(a - b, floors) else deferred(min, *sorted((a, b), key=str))
 
 
-def maximum(a: Size, b: Size) -> Size:
-    if is_natural(a - b):
+def maximum(a: Size, b: Size, floors: Floors = {}) -> Size:
+    if is_natural(a - b, floors):
         return a
-    return b if is_natural(b - a) else deferred(max, *sorted((a, b), key=str))
+    return b if is_natural(b - a, floors) else deferred(max, *sorted((a, b), key=str))
 
 
-def cap(part: Size, whole: Size) -> int | None:
-    """The number that `part` is `whole` limited to, as when a table is sliced to a length."""
+def cap(part: Size, whole: Size) -> Size | None:
+    """The size that `part` is `whole` limited to, as when a table is sliced to a length."""
     match _as_call(part):
-        case _Call(function, (int(most), other) | (other, int(most)), _):
-            return most if function is min and other == whole and most > 0 else None
+        case _Call(function, (first, second), _) if function is min and whole in (first, second):
+            return second if first == whole else first
     return None
 
 
 def solve(size: Size, most: int) -> tuple[str, int] | None:
     """The name that a size grows with, and its largest value that keeps the size within `most`."""
-    offset = dict(_terms(size)).get((), 0)
+    offset = size if isinstance(size, int) else size._offset
     match list(_terms(size - offset)):
         case [((str(name),), scale)] if scale > 0 and can_evaluate(size):
             return name, (most - offset) // scale
@@ -163,7 +168,7 @@ def broadcast(a: Size, b: Size) -> Size | None:
     if isinstance(a, int) or isinstance(b, int):
         return None if type(a) is type(b) else a if isinstance(a, int) else b
     for whole, part in (a, b), (b, a):
-        if cap(part, whole):
+        if cap(part, whole) not in (None, 0):  # a table is taken not to be empty
             return whole
     operands = {each for size in (a, b) for each in _stretched(size)}
     return deferred(_broadcast, *sorted(operands, key=str))
@@ -187,20 +192,35 @@ def exceeds(size: Size, limit: int) -> bool:
     return isinstance(size, int) and size > limit
 
 
-def is_natural(size: Size) -> bool:
+def is_natural(size: Size, floors: Floors = {}) -> bool:
     """Whether it surely is not negative, as no named size is."""
+    return _least(size, floors) >= 0
+
+
+def _least(size: Size, floors: Floors) -> float:
+    """A number that the size is never below."""
     if isinstance(size, int):
-        return size >= 0
-    return all(n > 0 and all(map(_is_natural_factor, factors)) for factors, n in size.terms)
+        return size
+    total = 0
+    for factors, n in size.terms:
+        bounds = [_least_factor(each, floors) for each in factors]
+        if -math.inf in bounds or (factors and n < 0) or (len(bounds) > 1 and min(bounds) < 0):
+            return -math.inf
+        total += n * math.prod(map(int, bounds))
+    return total
 
 
-def _is_natural_factor(factor: str | _Call) -> bool:
-    if isinstance(factor, str) or factor.function is abs:
-        return True
-    if factor.function is max:
-        return any(map(is_natural, factor.arguments))
-    keeps_sign = factor.function in (min, operator.floordiv, _broadcast)
-    return keeps_sign and all(map(is_natural, factor.arguments))
+def _least_factor(factor: str | _Call, floors: Floors) -> float:
+    if isinstance(factor, str):
+        return floors.get(factor, 0)
+    function, arguments, _ = factor
+    bounds = [_least(each, floors) for each in arguments]
+    if function is operator.floordiv and isinstance(by := arguments[1], int) and by > 0:
+        return bounds[0] // by if bounds[0] > -math.inf else -math.inf
+    if function is min or function is max:
+        return max(bounds) if function is max else min(bounds)
+    keeps_sign = function in (operator.floordiv, _broadcast) and min(bounds) >= 0
+    return 0 if keeps_sign or function is abs else -math.inf
 
 
 def can_evaluate(size: Size) -> bool:
@@ -232,7 +252,9 @@ def evaluate(size: Size, values: Mapping[str, int]) -> int:
             if isinstance(each, str):
                 term *= values[each]
             else:
-                term *= each.function(*(evaluate(argument, values) for argument in each.arguments))
+                arguments = [evaluate(argument, values) for argument in each.arguments]
+                is_by_zero = each.function is operator.floordiv and not arguments[1]
+                term *= 0 if is_by_zero else each.function(*arguments)
         total += term
     return total
 
@@ -266,6 +288,25 @@ def _sum(terms: Iterable[tuple[_Product, int]]) -> Size:
     if not any(coefficient for factors, coefficient in totals.items() if factors):
         return totals[()]
     return Symbolic(frozenset(term for term in totals.items() if term[1]))
+
+
+def _exact_quotient(dividend: Size, divisor: Symbolic) -> Size | None:
+    """By long division, if that leaves nothing. It is how a reshape's -1 is found."""
+
+    def leading(size: Size) -> tuple[_Product, int]:
+        return max(_terms(size), key=lambda term: (len(term[0]), list(map(str, term[0]))))
+
+    by, scale = leading(divisor)
+    quotient: Size = 0
+    for _ in range(_weight(dividend)):
+        factors, n = leading(dividend)
+        if n % scale or not Counter(by) <= Counter(factors):
+            break
+        term = _sum([(_without(factors, by), n // scale)])
+        quotient, dividend = quotient + term, dividend - term * divisor
+        if dividend == 0:
+            return quotient
+    return None
 
 
 def _without(factors: _Product, others: _Product) -> _Product:

@@ -32,10 +32,11 @@ _MOST_NUMBERS = 1 << 16  # of an input that a converter reads, such as a Split's
 
 
 class Builder:
-    def __init__(self, tensors: Tensors, limits: Limits) -> None:
+    def __init__(self, tensors: Tensors, limits: Limits, floors: sizes.Floors) -> None:
         self.graph = Graph()
         self.limits = limits
-        self.dimensions: set[Size] = set()  # sizes that are surely not negative, being a tensor's
+        self._naturals: set[Size] = set()  # sizes that no valid run makes negative
+        self.floors = dict(floors)
         # Of the ONNX node that is being converted.
         self.node_name = ""
         self.outputs: Sequence[str] = ("",)
@@ -104,7 +105,21 @@ class Builder:
         return x.value is not None and self._is_fixed(x.value)
 
     def is_natural(self, size: Size) -> bool:
-        return size in self.dimensions or sizes.is_natural(size)
+        return size in self._naturals or sizes.is_natural(size, self.floors)
+
+    def assume_natural(self, size: Size) -> None:
+        """Notes that a run in which this is negative fails anyway."""
+        if isinstance(size, Symbolic) and size not in self._naturals:
+            self._naturals.add(size)
+            if bound := sizes.solve(size, -1):
+                name, too_small = bound
+                self.floors[name] = max(self.floors.get(name, 0), too_small + 1)
+
+    def minimum(self, a: Size, b: Size) -> Size:
+        return a if self.is_natural(b - a) else sizes.minimum(a, b, self.floors)
+
+    def maximum(self, a: Size, b: Size) -> Size:
+        return a if self.is_natural(a - b) else sizes.maximum(a, b, self.floors)
 
     def _is_fixed(self, value: Value) -> bool:
         return bool(value.constant) or value in self._computable or value in self._computed
@@ -174,6 +189,8 @@ class Builder:
 
     def _note(self, node: Node) -> None:
         for value in node.outputs.values():
+            for size in value.type.shape:
+                self.assume_natural(size)
             self.limits.check_shape([s if isinstance(s, int) else 1 for s in value.type.shape])
         lists = (each for each in node.attrs.values() if isinstance(each, tuple))
         if all(map(self._is_fixed, node.reads())) and all(map(is_concrete, lists)):
@@ -258,7 +275,22 @@ class Builder:
         ):
             return x
         strides = steps if set(steps) != {1} else None
-        return self.emit("slice", x.dtype, x=x, starts=starts, ends=ends, axes=axes, steps=strides)
+        out = self.emit("slice", x.dtype, x=x, starts=starts, ends=ends, axes=axes, steps=strides)
+        shape = list(out.shape)
+        for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
+            if step == 1 and isinstance(shape[axis], Symbolic):
+                shape[axis] = self._span(x.shape[axis], start, end) or shape[axis]
+        return self.reshape(out, shape)
+
+    def _span(self, size: Size, start: Size, end: Size) -> Size | None:
+        """A slice's length, in simpler terms than the operator can find on its own."""
+        if not all(self.is_natural(each) or self.is_natural(-1 - each) for each in (start, end)):
+            return None
+        first = start if self.is_natural(start) else self.maximum(size + start, 0)
+        if sizes.exceeds(end, sizes.LARGEST):
+            end = size
+        last = self.minimum(size, end) if self.is_natural(end) else size + end
+        return last if first == 0 and self.is_natural(end) else self.maximum(last - first, 0)
 
     def pick(self, x: Term, axis: int, index: int) -> Term:
         """One position along an axis, without that axis."""

@@ -10,7 +10,6 @@ from kernelserve.errors import ServiceError
 from kernelserve.ir import sizes
 from kernelserve.ir.graph import Graph
 from kernelserve.ir.shapes import Shape
-from kernelserve.lowering.cost import Limits
 from kernelserve.passes.prune import prune
 from kernelserve.wire import FLOAT_DTYPES, Tensor
 from onnx import FunctionProto, TypeProto, helper
@@ -43,13 +42,13 @@ class Conversion:
     """It goes on past what fails or has to wait, to find every cause and every deciding input."""
 
     def __init__(
-        self, ports: Mapping[str, Port], tensors: Tensors, limits: Limits, causes: Causes
+        self, ports: Mapping[str, Port], tensors: Tensors, builder: Builder, causes: Causes
     ) -> None:
         self.deciding: set[str] = set()
         self._ports = ports
         self._tensors = tensors
         self._causes = causes
-        self._builder = Builder(tensors, limits)
+        self._builder = builder
         self._names: dict[str, _Result] = {}
 
     def run(

@@ -32,7 +32,7 @@ def _sliced(graph: Graph) -> Iterator[tuple[Size, int]]:
         shape = node.outputs["out"].type.shape
         for value in node.reads():
             for part, whole in zip(value.type.shape[::-1], shape[::-1], strict=False):
-                if part != whole and (most := sizes.cap(part, whole)) and most > 1:
+                if isinstance(most := sizes.cap(part, whole), int) and most > 1:
                     yield whole, most
 
 

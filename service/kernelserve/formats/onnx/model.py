@@ -21,6 +21,7 @@ from kernelserve.wire import Tensor
 from onnx import ModelProto
 
 from . import lengths
+from .builder import Builder
 from .conversion import Conversion
 from .errors import Causes, NeedsSizes
 from .reader import Port, Reader, opset_of
@@ -55,12 +56,15 @@ class OnnxModel:
         self.evaluator = Evaluator(limits)
         self._limits = limits
         self._tensors = Tensors(len(data), external, limits)
+        self._floors: sizes.Floors = {}
         self._lock = threading.Lock()
         causes = Causes()
         with ThreadPoolExecutor(1) as pool:  # hashing takes about as long as all the rest
             hashing = pool.submit(hashlib.sha256, data)
             self._read(_parse(data), causes)
             self._symbolic = self._convert(self._declared_shapes(), {}, causes)
+            if self._floors:  # the sizes that came before they were found may be simpler now
+                self._symbolic = self._convert(self._declared_shapes(), {}, causes)
         self._check_outputs(causes)
         missing = list(self._tensors.missing)
         causes.check(**({"missing_files": missing} if missing else {}))
@@ -105,7 +109,9 @@ class OnnxModel:
         self._block = reader.graph(graph, opset_of(proto.opset_import), self.inputs)
         self._tensors.close()
         computed = (name for step in self._block.steps for name in step.outputs if name)
-        self.value_names = frozenset((*self.inputs, *self._block.constants, *computed))
+        # If any weight could be asked for, none could give way to its packed form.
+        returned = self._block.constants.keys() & self.outputs
+        self.value_names = frozenset((*self.inputs, *computed, *returned))
 
     def _declared_shapes(self) -> dict[str, Shape | None]:
         return {
@@ -118,8 +124,10 @@ class OnnxModel:
     def _convert(
         self, shapes: Mapping[str, Shape | None], values: Mapping[str, Tensor], causes: Causes
     ) -> Conversion:
-        conversion = Conversion(self.inputs, self._tensors, self._limits, causes)
+        builder = Builder(self._tensors, self._limits, self._floors)
+        conversion = Conversion(self.inputs, self._tensors, builder, causes)
         conversion.run(self._block, shapes, values)
+        self._floors = builder.floors
         return conversion
 
     def _check_outputs(self, causes: Causes) -> None:

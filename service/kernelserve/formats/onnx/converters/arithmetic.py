@@ -94,11 +94,11 @@ def Reciprocal(b: Builder, x: Term) -> Term:
 
 
 def Max(b: Builder, *xs: Term) -> Term:
-    return reduce(partial(_binary, b, "maximum", "maximum", sizes.maximum), xs)
+    return reduce(partial(_binary, b, "maximum", "maximum", b.maximum), xs)
 
 
 def Min(b: Builder, *xs: Term) -> Term:
-    return reduce(partial(_binary, b, "minimum", "minimum", sizes.minimum), xs)
+    return reduce(partial(_binary, b, "minimum", "minimum", b.minimum), xs)
 
 
 def Sum(b: Builder, *xs: Term) -> Term:

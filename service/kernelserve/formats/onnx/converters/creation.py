@@ -6,7 +6,6 @@ import math
 
 from kernelserve.ir import sizes
 from kernelserve.ir.graph import Value
-from kernelserve.ir.sizes import Symbolic
 
 from ..builder import Builder, is_few
 from ..errors import require
@@ -37,7 +36,6 @@ def ConstantOfShape(b: Builder, shape: Sizes, *, value: Value | None = None) -> 
 
 
 def Shape(b: Builder, x: Term, *, start: int = 0, end: int | None = None) -> Term:
-    b.dimensions.update(size for size in x.shape if isinstance(size, Symbolic))
     return b.known(x.shape[start:end])
 
 
@@ -55,7 +53,7 @@ def Range(b: Builder, start: Known, limit: Known, delta: Known) -> Term:
         (first,), (last,) = b.sizes(start), b.sizes(limit)
         span = last - first if step > 0 else first - last
         count = (span + abs(step) - 1) // abs(step)
-        count = count if b.is_natural(span) else sizes.maximum(count, 0)
+        count = b.maximum(count, 0)
         if isinstance(count, int) and is_few([count]):
             return b.known([first + index * step for index in range(count)], start.dtype)
     return b.emit("range", start.dtype, start=start, step=delta, count=[count])

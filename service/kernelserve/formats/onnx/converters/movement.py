@@ -92,12 +92,11 @@ def Split(
         split = [*[part] * (count - 1), length - part * (count - 1)]
     fits = not sizes.differ(sizes.total(split), length)
     require(fits and not any(sizes.exceeds(-n, 0) for n in split), f"{split} does not split {x}")
-    parts = []
-    for start, end in pairwise([0, *accumulate(split)]):
-        shape = list(x.shape)
-        shape[axis] = end - start  # which is simpler than what a slice makes of it
-        parts.append(b.reshape(b.slice(x, axis, start, end), shape))
-    return parts
+    if not is_concrete([length]) and sizes.total(split) != length:  # this fails unless they add up
+        x = b.reshape(x, (*x.shape[:axis], sizes.total(split), *x.shape[axis:][1:]))
+    for size in split:
+        b.assume_natural(size)
+    return [b.slice(x, axis, start, end) for start, end in pairwise([0, *accumulate(split)])]
 
 
 def Pad(

@@ -59,7 +59,13 @@ def Conv(
     **window: Unpack[Window],
 ) -> Term:
     """1 to 3 spatial dimensions."""
-    return b.emit("conv", x.dtype, bias=bias, **convolution(x, weight, group, window))
+    arguments = convolution(x, weight, group, window)
+    out = b.emit("conv", x.dtype, bias=bias, **arguments)
+    if not arguments["padding"]:  # then the window has to fit at least once
+        for size, before in zip(out.shape[2:], x.shape[2:], strict=True):
+            if b.is_natural(before - 1):  # but nothing at all may give nothing
+                b.assume_natural(size - 1)
+    return out
 
 
 def ConvTranspose(
@@ -104,8 +110,11 @@ def MaxPool(
 def AveragePool(
     b: Builder, x: Term, *, ceil_mode: int = 0, count_include_pad: int = 0, **window: Unpack[Window]
 ) -> Term:
-    """1 to 3 spatial dimensions."""
+    """1 to 3 spatial dimensions. Not `ceil_mode`, `count_include_pad` and `dilations` at once."""
     arguments = _pooling(x, ceil_mode, window)
+    # Here ONNX's reference counts what overhangs the padding, and ONNX Runtime does not.
+    is_ambiguous = ceil_mode and count_include_pad and arguments["dilation"]
+    require(not is_ambiguous, "ceil_mode with count_include_pad and dilations is not supported")
     return b.emit("avg_pool", x.dtype, **arguments, count_include_pad=bool(count_include_pad))
 
 
