@@ -1,4 +1,4 @@
-"""ONNX's own cases for each operator. Any may be refused for a reason, and none answered wrongly."""
+"""ONNX's own cases for each operator. What is not supported is refused, and never wrong."""
 
 import warnings
 from collections import defaultdict

@@ -15,7 +15,6 @@ from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
 Size: TypeAlias = "int | Symbolic"
-Floors: TypeAlias = Mapping[str, int]  # the least that some names are known to be
 
 LARGEST = 1 << 59  # no tensor has a longer dimension, or more elements
 
@@ -130,13 +129,13 @@ def deferred(function: Callable[..., int], *arguments: Size) -> Size:
     return Symbolic(frozenset({((_Call(function, arguments, weight),), 1)}))
 
 
-def minimum(a: Size, b: Size, floors: Floors = {}) -> Size:
+def minimum(a: Size, b: Size, floors: Mapping[str, int] = {}) -> Size:
     if is_natural(b - a, floors):
         return a
     return b if is_natural(a - b, floors) else deferred(min, *sorted((a, b), key=str))
 
 
-def maximum(a: Size, b: Size, floors: Floors = {}) -> Size:
+def maximum(a: Size, b: Size, floors: Mapping[str, int] = {}) -> Size:
     if is_natural(a - b, floors):
         return a
     return b if is_natural(b - a, floors) else deferred(max, *sorted((a, b), key=str))
@@ -192,12 +191,12 @@ def exceeds(size: Size, limit: int) -> bool:
     return isinstance(size, int) and size > limit
 
 
-def is_natural(size: Size, floors: Floors = {}) -> bool:
-    """Whether it surely is not negative, as no named size is."""
+def is_natural(size: Size, floors: Mapping[str, int] = {}) -> bool:
+    """Whether it surely is not negative, as no named size is. Some may have higher `floors`."""
     return _least(size, floors) >= 0
 
 
-def _least(size: Size, floors: Floors) -> float:
+def _least(size: Size, floors: Mapping[str, int]) -> float:
     """A number that the size is never below."""
     if isinstance(size, int):
         return size
@@ -210,7 +209,7 @@ def _least(size: Size, floors: Floors) -> float:
     return total
 
 
-def _least_factor(factor: str | _Call, floors: Floors) -> float:
+def _least_factor(factor: str | _Call, floors: Mapping[str, int]) -> float:
     if isinstance(factor, str):
         return floors.get(factor, 0)
     function, arguments, _ = factor

@@ -88,7 +88,8 @@ class _Planner:
         except ServiceError as error:
             raise error.within(self._prepared.name) from None
         return Plan(
-            executable=builder.finish(returned, len(steps), self._folds),
+            # Without nodes, copying an input to an output still needs a step to report to.
+            executable=builder.finish(returned, max(len(steps), 1), self._folds),
             numbers=list(builder.numbers),
             outputs=outputs,
             ops=tuple(step.operator.name for step in steps),

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, cast
 
@@ -32,11 +32,11 @@ _MOST_NUMBERS = 1 << 16  # of an input that a converter reads, such as a Split's
 
 
 class Builder:
-    def __init__(self, tensors: Tensors, limits: Limits, floors: sizes.Floors) -> None:
+    def __init__(self, tensors: Tensors, limits: Limits, floors: Mapping[str, int]) -> None:
         self.graph = Graph()
         self.limits = limits
         self._naturals: set[Size] = set()  # sizes that no valid run makes negative
-        self.floors = dict(floors)
+        self.floors = dict(floors)  # the least that some dimensions can be
         # Of the ONNX node that is being converted.
         self.node_name = ""
         self.outputs: Sequence[str] = ("",)

@@ -56,7 +56,7 @@ class OnnxModel:
         self.evaluator = Evaluator(limits)
         self._limits = limits
         self._tensors = Tensors(len(data), external, limits)
-        self._floors: sizes.Floors = {}
+        self._floors: Mapping[str, int] = {}
         self._lock = threading.Lock()
         causes = Causes()
         with ThreadPoolExecutor(1) as pool:  # hashing takes about as long as all the rest
