@@ -17,6 +17,7 @@ from ._errors import (
     VariableRolledBack,
 )
 from ._lstm import lengths_from_lod, lstm_from_onnx, lstm_from_paddle, lstm_from_torch
+from ._models import Model
 from ._program import Program
 from ._residents import Constant, Variable
 from ._results import Result, SparseRows
@@ -30,6 +31,7 @@ __all__ = [
     "Constant",
     "InvalidRequest",
     "KernelserveError",
+    "Model",
     "NotFound",
     "Overloaded",
     "Program",

@@ -1,4 +1,4 @@
-"""A request that runs kernels, and how it recovers when the server lacks its constants."""
+"""A request that runs kernels, and how it recovers when the server lacks a constant or a model."""
 
 from __future__ import annotations
 
@@ -12,7 +12,8 @@ from urllib.parse import quote
 
 import msgspec
 
-from ._errors import KernelserveError, ServerError, TensorNotFound, TooLarge, refusal
+from ._errors import KernelserveError, NotFound, ServerError, TooLarge, refusal
+from ._models import Model, Steps, with_parts
 from ._operands import Inputs, is_write, plain_attributes
 from ._program import Program
 from ._residents import Constant
@@ -43,6 +44,7 @@ class Call:
     shapes_only: bool = False
     # The constants that a stored program names itself. They travel only if the server lacks them.
     held: Mapping[str, Constant] = field(default_factory=dict)
+    models: Mapping[str, Model] = field(default_factory=dict)  # which travel in the same way
     # Given if this is one of several ways to make the same call.
     headers: str | None = None
     deadline: float | None = None
@@ -64,12 +66,29 @@ class Call:
     @staticmethod
     def of_program(program: Program, inputs: Mapping[str, Any]) -> Call:
         operands, packed = program._bind(inputs), program._packed_description()
-        return Call("/v1/run", "run", operands, {}, program._writes, packed_fields=packed)
+        call = Call("/v1/run", "run", operands, {}, program._writes, packed_fields=packed)
+        call.models = with_parts(program._models)
+        return call
 
     @staticmethod
-    def of_model(name: str, inputs: Mapping[str, Any], outputs: Sequence[str] | None) -> Call:
+    def of_model(
+        model: Model | str, inputs: Mapping[str, Any], outputs: Sequence[str] | None
+    ) -> Call:
+        name = model.name if isinstance(model, Model) else model
         # Nothing here knows a model's steps, so one that is given a variable may write to it.
-        return Call(path_of("models", name), name, inputs, _outputs_field(outputs), writes=True)
+        call = Call(path_of("models", name), name, inputs, _outputs_field(outputs), writes=True)
+        if isinstance(model, Model):
+            call.place, call.models = "run_model", with_parts({name: model})
+            if isinstance(steps := model._source, Steps):
+                call.held, call.writes = steps.constants, steps.writes
+                others = {n: each for n, each in steps.captured.items() if n not in call.held}
+                call.operands = {**inputs, **others}
+        return call
+
+    def profiled(self, profile: bool | None) -> Call:
+        if profile is not None:
+            self.fields["profile"] = bool(profile)
+        return self
 
     def run(self, transport: Transport) -> Waiting[Result]:
         body, inputs = yield from self._send(transport)
@@ -88,55 +107,55 @@ class Call:
         inputs, headers = self._inputs(()), self.headers
         if headers is None:
             headers = call_headers(bool(inputs.variables), self.writes)
-        unasked = {name for name, each in inputs.constants.items() if each._misses.owed > 0}
+        unasked = {name for name, each in self._kept(inputs).items() if each._misses.owed > 0}
         missing = unasked
         if not unasked:
             try:
                 return (yield from transport.send(self._request(inputs, headers), deadline)), inputs
-            except TensorNotFound as error:
-                missing = _missing(error, inputs)
+            except NotFound as error:
+                missing = _missing(error, self._kept(inputs))
         try:
             body = yield from self._send_attached(transport, inputs, missing, headers, deadline)
         except TooLarge:
             body = yield from self._send_after_uploads(transport, inputs, headers, deadline)
-        for name in missing:
+        for each in map(self._kept(inputs).__getitem__, missing):
             if unasked:
-                inputs.constants[name]._misses.owed -= 1
+                each._misses.owed -= 1
             else:
-                inputs.constants[name]._misses.note(started)
+                each._misses.note(started)
         return body, inputs
 
     def _send_attached(
         self, transport: Transport, inputs: Inputs, missing: set[str], headers: str, deadline: float
     ) -> Waiting[memoryview]:
         try:
-            request = self._request(self._inputs(missing), headers)
+            request = self._request(self._inputs(missing), headers, missing)
             return (yield from transport.send(request, deadline))
-        except TensorNotFound as error:
-            _missing(error, inputs)
+        except NotFound as error:
+            _missing(error, self._kept(inputs))
         # That reached another replica, which lacks others. With all of them, any replica will do.
-        request = self._request(self._inputs(inputs.constants), headers)
+        request = self._request(self._inputs(inputs.constants), headers, self.models)
         return (yield from transport.send(request, deadline))
 
     def _send_after_uploads(
         self, transport: Transport, inputs: Inputs, headers: str, deadline: float
     ) -> Waiting[memoryview]:
-        """For constants that together are more than one body may hold."""
+        """For constants and models that together are more than one body may hold."""
         request = self._request(inputs, headers)
         route = STATE if inputs.variables else ""
         for round_ in range(UPLOAD_ROUNDS):
             try:
                 return (yield from transport.send(request, deadline))
-            except TensorNotFound as error:
-                missing = _missing(error, inputs)
+            except NotFound as error:
+                missing = _missing(error, self._kept(inputs))
             if round_ == 0:  # Uploads that cannot help would still evict others' constants.
                 yield from self._require_room(transport, inputs, route, deadline)
             for name in missing:
-                yield from upload(transport, inputs.constants[name], deadline, route)
+                yield from upload(transport, self._kept(inputs)[name], deadline, route)
         try:
             return (yield from transport.send(request, deadline))
-        except TensorNotFound as error:
-            _missing(error, inputs)
+        except NotFound as error:
+            _missing(error, self._kept(inputs))
         raise self._store_full(f"were evicted again after each of {UPLOAD_ROUNDS} uploads")
 
     def _require_room(
@@ -156,6 +175,10 @@ class Call:
         )
         return refusal(507, {"code": "store_full", "message": message})
 
+    def _kept(self, inputs: Inputs) -> Mapping[str, Constant | Model]:
+        """All that the server should hold already, and can be sent if it does not."""
+        return {**inputs.constants, **self.models} if self.models else inputs.constants
+
     def _inputs(self, attach: Container[str]) -> Inputs:
         if not self.held:
             return Inputs(self.place, self.operands, attach, self.list_input, self.shapes_only)
@@ -164,9 +187,11 @@ class Call:
         inputs.constants |= {each.name: each for each in self.held.values()}
         return inputs
 
-    def _request(self, inputs: Inputs, headers: str) -> Request:
-        body = joined(pack({"inputs": inputs.values, **self.fields}), self.packed_fields)
-        return Request("POST", self.path, body, headers)
+    def _request(self, inputs: Inputs, headers: str, attach: Container[str] = ()) -> Request:
+        fields = {"inputs": inputs.values or None, **self.fields}
+        if attach and (models := [each for name, each in self.models.items() if name in attach]):
+            fields["models"] = [each._source.document() for each in models]
+        return Request("POST", self.path, joined(pack(fields), self.packed_fields), headers)
 
 
 def joined(body: list[bytes | memoryview], packed_fields: bytes) -> list[bytes | memoryview]:
@@ -178,9 +203,12 @@ def joined(body: list[bytes | memoryview], packed_fields: bytes) -> list[bytes |
 
 
 def upload(
-    transport: Transport, constant: Constant, deadline: float, headers: str = ""
+    transport: Transport, kept: Constant | Model, deadline: float, headers: str = ""
 ) -> Waiting[memoryview]:
-    request = Request("PUT", path_of("tensors", constant.name), pack(constant._tensor), headers)
+    if isinstance(kept, Model):
+        request = Request("POST", "/v1/models", pack(kept._source.document()), headers)
+    else:
+        request = Request("PUT", path_of("tensors", kept.name), pack(kept._tensor), headers)
     return transport.send(request, deadline)
 
 
@@ -219,9 +247,9 @@ def _outputs_field(outputs: Sequence[str] | None) -> dict[str, Any]:
     return {"outputs": [outputs] if isinstance(outputs, str) else list(outputs)}
 
 
-def _missing(error: TensorNotFound, inputs: Inputs) -> set[str]:
-    """The constants that the server lacks. Raises if it lacks anything that cannot be sent."""
-    names = set(error.details.get("names") or inputs.constants)
-    if not names or not names <= inputs.constants.keys():
+def _missing(error: NotFound, kept: Mapping[str, Constant | Model]) -> set[str]:
+    """What the server lacks. Raises if it lacks anything that cannot be sent."""
+    names = set(error.details.get("names") or (kept if error.code == "tensor_not_found" else ()))
+    if not names or not names <= kept.keys():
         raise error
     return names

@@ -18,6 +18,8 @@ from ._arrays import as_dtype, as_tensor, is_bare
 from ._calls import IF_ABSENT, STATE, Call, path_of, read, upload, write_headers
 from ._errors import refusal
 from ._gradients import OperatorsWithGradients
+from ._loading import Source, load
+from ._models import Model, with_parts
 from ._operands import Operand
 from ._program import Program
 from ._residents import Constant, Variable
@@ -100,16 +102,37 @@ class Core(OperatorsWithGradients[R]):
         return self._drive(work)  # type: ignore[no-any-return]
 
     @_operation
-    def run(self, program: Program, inputs: Mapping[str, Operand] | None = None) -> Waiting[Result]:
-        """Runs a program in one round trip."""
-        return run_program(self._transport, program, inputs or {})
+    def run(
+        self,
+        program: Program,
+        inputs: Mapping[str, Operand] | None = None,
+        *,
+        profile: bool | None = None,
+    ) -> Waiting[Result]:
+        """Runs a program in one round trip.
+
+        With `profile`, each of the result's `kernels` also has its step's name and shapes. With
+        False, there is one for each kind of operator.
+        """
+        return run_program(self._transport, program, inputs or {}, profile)
+
+    @_operation
+    def load(self, source: Source) -> Waiting[Model]:
+        """Uploads an ONNX file, by its path or as bytes, or a program. A path brings the model's
+        external data too."""
+        return load(self._transport, source)
 
     @_operation
     def run_model(
-        self, name: str, inputs: Mapping[str, Operand], outputs: Sequence[str] | None = None
+        self,
+        name: Model | str,
+        inputs: Mapping[str, Operand],
+        outputs: Sequence[str] | None = None,
+        *,
+        profile: bool | None = None,
     ) -> Waiting[Result]:
-        """Runs a model that the server loaded."""
-        return Call.of_model(name, inputs, outputs).run(self._transport)
+        """Runs a `Model`, or one of the server's own. `outputs` may name an ONNX graph's values."""
+        return Call.of_model(name, inputs, outputs).profiled(profile).run(self._transport)
 
     @_operation
     def put(self, value: Any) -> Waiting[Constant]:
@@ -128,8 +151,11 @@ class Core(OperatorsWithGradients[R]):
         return Variable(self, (yield from self._store(name, initial, IF_ABSENT)))
 
     @_operation
-    def delete(self, tensor: Constant | Variable | str) -> Waiting[None]:
-        """Removes a resident tensor from the server."""
+    def delete(self, tensor: Constant | Variable | Model | str) -> Waiting[None]:
+        """Removes a resident tensor or an uploaded model from the server."""
+        if isinstance(tensor, Model):
+            yield from self._send(Request("DELETE", path_of("models", tensor.name)))
+            return
         name = tensor if isinstance(tensor, str) else tensor.name
         headers = write_headers(state=not name.startswith(CONSTANT_PREFIX))
         yield from self._send(Request("DELETE", path_of("tensors", name), None, headers))
@@ -163,9 +189,13 @@ class Core(OperatorsWithGradients[R]):
         return call.warm(self._transport)
 
     @_operation
-    def warmup_model(self, name: str, dims: Mapping[str, int]) -> Waiting[dict[str, int]]:
+    def warmup_model(self, name: Model | str, dims: Mapping[str, int]) -> Waiting[dict[str, int]]:
         """Builds a model's plan for these sizes of its named dimensions."""
-        return self._ask(Request("POST", "/v1/warmup", pack({"model": name, "dims": dict(dims)})))
+        plan = {"model": name.name if isinstance(name, Model) else name, "dims": dict(dims)}
+        call = Call("/v1/warmup", "warmup_model", {}, plan)
+        if isinstance(name, Model):
+            call.models = with_parts({name.name: name})
+        return call.warm(self._transport)
 
     @_operation
     def info(self) -> Waiting[dict[str, Any]]:
@@ -179,7 +209,7 @@ class Core(OperatorsWithGradients[R]):
 
     @_operation
     def models(self) -> Waiting[list[dict[str, Any]]]:
-        """Each loaded model's name, inputs and outputs."""
+        """Each loaded model's name, revision, inputs and outputs."""
         return self._ask(Request("GET", "/v1/models"), "models")
 
     @_operation

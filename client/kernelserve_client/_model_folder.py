@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import operator
 import os
+import re
 import shutil
 import tempfile
 from collections.abc import Iterable, Mapping
@@ -14,34 +15,84 @@ from typing import Any
 import numpy as np
 from safetensors.numpy import save_file
 
+from ._models import RUN_MODEL, Model, OnnxFiles, Steps
 from ._residents import Constant
+from ._values import CONSTANT_PREFIX
 
-FORMAT_VERSION = 1
-PROGRAM_FILE, WEIGHTS_FILE = "model.json", "weights.safetensors"
+PROGRAM_FILE, WEIGHTS_FILE, ONNX_FILE = "model.json", "weights.safetensors", "model.onnx"
+# The models that a program runs each have a folder in this one, named by their content.
+PARTS_FOLDER, PART_NAME = "models", re.compile("[0-9a-f]{16}")
 
 
-def write_model(
-    folder: Path,
-    program: dict[str, Any],
-    weights: Mapping[str, Constant],
-    warmup: Iterable[Mapping[str, int]],
-) -> None:
-    shapes = [declared["shape"] for declared in program["signature"].values()]
+def write_model(folder: Path, program: Steps, warmup: Iterable[Mapping[str, int]]) -> None:
+    shapes = [declared["shape"] for declared in program.description["signature"].values()]
     dimensions = {size for shape in shapes for size in shape if isinstance(size, str)}
     sizes = [_sizes(entry, dimensions) for entry in warmup]
-    # A string in a step is a name, so NaN and infinity go unquoted, as a request may have them.
-    text = json.dumps({"format_version": FORMAT_VERSION, **program, "warmup": sizes}, indent=1)
+    _check_self_contained(program)
 
     folder.mkdir(parents=True, exist_ok=True)
-    # Both files are whole before either replaces an earlier model's.
-    with tempfile.TemporaryDirectory(dir=folder, prefix=".saving-") as scratch:
-        program_file, weights_file = Path(scratch, PROGRAM_FILE), Path(scratch, WEIGHTS_FILE)
-        program_file.write_text(text + "\n")
-        save_file({name: np.asarray(weight) for name, weight in weights.items()}, weights_file)
+    # Every file is whole before any replaces an earlier model's, and model.json goes last.
+    with tempfile.TemporaryDirectory(dir=folder, prefix=".saving-") as name:
+        scratch = Path(name)
+        _write_program(scratch, program, {"warmup": sizes})
+        weights = {name: np.asarray(weight) for name, weight in program.constants.items()}
+        save_file(weights, scratch / WEIGHTS_FILE)
         # safetensors makes its file private, but a server often runs as another user.
-        shutil.copymode(program_file, weights_file)
-        os.replace(weights_file, folder / WEIGHTS_FILE)
-        os.replace(program_file, folder / PROGRAM_FILE)
+        shutil.copymode(scratch / PROGRAM_FILE, scratch / WEIGHTS_FILE)
+        parts = (each.relative_to(scratch) for each in scratch.glob(f"{PARTS_FOLDER}/**/*"))
+        for file in (*parts, Path(WEIGHTS_FILE), Path(PROGRAM_FILE)):
+            if (scratch / file).is_file():
+                (folder / file).parent.mkdir(parents=True, exist_ok=True)
+                os.replace(scratch / file, folder / file)
+    used = {folder / _place(model) for model in program.models.values()}
+    for part in set(folder.glob(f"{PARTS_FOLDER}/*/")) - used:
+        if PART_NAME.fullmatch(part.name):
+            shutil.rmtree(part)
+
+
+def _check_self_contained(program: Steps) -> None:
+    for value in program.captured.values():
+        if not isinstance(value, Constant):
+            raise ValueError(
+                f"a model's weights are dense and constant, but this program uses {value!r}. "
+                "To keep a variable's value, write the program with variable.read()."
+            )
+    for step in program.description["steps"]:
+        if step["op"] == RUN_MODEL and (name := step["attrs"]["model"]) not in program.models:
+            raise ValueError(
+                f"a saved program holds its models, but {name!r} is only a name. Use load()."
+            )
+    for model in program.models.values():
+        if isinstance(model._source, Steps):
+            _check_self_contained(model._source)
+            if undeclared := [n for n, port in model.inputs.items() if port["dtype"] is None]:
+                raise ValueError(f"a model's inputs need a dtype and a shape, but not {undeclared}")
+
+
+def _write_program(folder: Path, program: Steps, fields: Mapping[str, Any]) -> None:
+    """In format 1, which earlier releases read, unless it runs a model."""
+    places = {name: _place(model) for name, model in program.models.items()}
+    head = {"format_version": 2, "models": places} if places else {"format_version": 1}
+    # A string in a step is a name, so NaN and infinity go unquoted, as a request may have them.
+    text = json.dumps({**head, **program.description, **fields}, indent=1)
+    (folder / PROGRAM_FILE).write_text(text + "\n")
+    for name, model in program.models.items():
+        _write_part(folder / places[name], model._source)
+
+
+def _write_part(folder: Path, source: OnnxFiles | Steps) -> None:
+    folder.mkdir(parents=True)
+    if isinstance(source, Steps):  # The program that runs it holds its weights, and passes them.
+        weights = {n: {"dtype": c.dtype, "shape": c.shape} for n, c in source.constants.items()}
+        _write_program(folder, source, {"signature": source.description["signature"] | weights})
+        return
+    for location, data in {**source.external_data, ONNX_FILE: source.onnx}.items():
+        (folder / location).parent.mkdir(parents=True, exist_ok=True)
+        (folder / location).write_bytes(data)
+
+
+def _place(model: Model) -> str:
+    return f"{PARTS_FOLDER}/{model.name.removeprefix(CONSTANT_PREFIX)[:16]}"
 
 
 def _sizes(entry: Mapping[str, int], dimensions: set[str]) -> dict[str, int]:

@@ -10,9 +10,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ._arrays import as_array, as_dtype, dtype_name, is_bare
+from ._arrays import as_array, as_dtype, as_list, dtype_name, is_bare
 from ._gradients import OperatorsWithGradients
 from ._model_folder import write_model
+from ._models import RUN_MODEL, Model, Steps
 from ._operands import (
     Operand,
     entries,
@@ -26,6 +27,7 @@ from ._residents import Constant, Variable
 from ._results import Result, SparseRows
 from ._symbols import Symbol
 from ._tables import LIST_INPUT
+from ._values import CONSTANT_PREFIX
 from ._wire import pack
 
 _Key = tuple[int, str]  # a step's index and one of its outputs
@@ -36,6 +38,7 @@ class _Step:
     op: str
     inputs: dict[str, Any]
     attrs: dict[str, Any]
+    usual_output: str = "out"
 
 
 class Program(OperatorsWithGradients[Symbol]):
@@ -50,6 +53,7 @@ class Program(OperatorsWithGradients[Symbol]):
         self._inputs: dict[str, dict[str, Any] | None] = {}
         self._captured: dict[str, Constant | Variable | SparseRows] = {}
         self._captured_names: dict[object, str] = {}
+        self._models: dict[str, Model] = {}
         self._steps: list[_Step] = []
         self._used: dict[_Key, None] = {}
         self._outputs: dict[_Key, str] = {}
@@ -106,10 +110,31 @@ class Program(OperatorsWithGradients[Symbol]):
                     step.inputs[name] = self._operand(operand, whole)
             except (TypeError, ValueError) as error:
                 raise located(error, op, name) from None
-        self._steps.append(step)
-        self._writes |= is_write(op, step.attrs)
-        self._packed = None
-        return Symbol(self._identity, len(self._steps) - 1)
+        return self._add(step, is_write(op, step.attrs))
+
+    def run_model(self, model: Model | str, inputs: Mapping[str, Operand]) -> Symbol:
+        """Adds a step that runs a `Model`, or one of the server's own.
+
+        The symbol's attributes are the model's outputs, and `symbol["name"]` may also be a value
+        inside an ONNX graph. If a `Model` has one output, the symbol itself stands for that.
+        """
+        name = model.name if isinstance(model, Model) else model
+        step, writes = _Step(RUN_MODEL, {}, {"model": name}), name.startswith(CONSTANT_PREFIX)
+        operands: dict[str, Any] = dict(inputs)
+        if isinstance(model, Model):
+            self._models[name] = model
+            # A program's tensors become this one's, so that they heal and are saved as any other.
+            operands |= model._captured
+            writes = isinstance(model._source, Steps) and model._source.writes
+            if len(model.outputs) == 1:
+                (step.usual_output,) = model.outputs
+        for role, operand in operands.items():
+            try:  # The server reads bare numbers as the dtype that the model declares.
+                bare = is_bare(operand)
+                step.inputs[role] = as_list(operand) if bare else self._operand(operand, None)
+            except (TypeError, ValueError) as error:
+                raise located(error, RUN_MODEL, role) from None
+        return self._add(step, writes)
 
     def save(
         self, folder: str | os.PathLike[str], *, warmup: Iterable[Mapping[str, int]] = ()
@@ -117,15 +142,16 @@ class Program(OperatorsWithGradients[Symbol]):
         """Writes a model folder. Each `warmup` entry gives every named dimension a size."""
         if undeclared := [name for name, declared in self._inputs.items() if declared is None]:
             raise ValueError(f"a model's inputs need a dtype and a shape, but not {undeclared}")
-        weights = {}
-        for name, value in self._captured.items():
-            if not isinstance(value, Constant):
-                raise ValueError(
-                    f"a model's weights are dense and constant, but this program uses {value!r}. "
-                    "To keep a variable's value, write the program with variable.read()."
-                )
-            weights[name] = value
-        write_model(Path(folder), self._describe(), weights, warmup)
+        write_model(Path(folder), self._as_steps(), warmup)
+
+    def _as_steps(self) -> Steps:
+        return Steps(self._describe(), dict(self._captured), dict(self._models), self._writes)
+
+    def _add(self, step: _Step, writes: bool) -> Symbol:
+        self._steps.append(step)
+        self._writes |= writes
+        self._packed = None
+        return Symbol(self._identity, len(self._steps) - 1)
 
     def _bind(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         """The caller's inputs, together with what the steps captured."""
@@ -188,7 +214,7 @@ class Program(OperatorsWithGradients[Symbol]):
             raise ValueError(f"{symbol!r} belongs to another program")
         if isinstance(symbol._source, str):
             return symbol._source
-        key = (symbol._source, symbol._output or "out")
+        key = (symbol._source, symbol._output or self._steps[symbol._source].usual_output)
         self._used[key] = None
         return key
 

@@ -40,13 +40,18 @@ class Timing(msgspec.Struct, frozen=True):
     total_us: float
 
 
-class Kernel(msgspec.Struct, frozen=True):
-    """What ran for a step. `cache` is "hit" if its plan was warm, else "miss"."""
+class Kernel(msgspec.Struct, frozen=True, repr_omit_defaults=True):
+    """What ran for a step. `cache` is "hit" if its plan was warm, else "miss".
+
+    A profile adds the step's `name`, and the `shapes` of its outputs.
+    """
 
     op: str
     impl: str
     cache: str
     compute_us: float
+    name: str | None = None
+    shapes: list[tuple[int, ...]] | None = None
 
 
 class Stamp(msgspec.Struct, frozen=True):
@@ -64,6 +69,12 @@ class Result:
     timing: Timing
     kernels: list[Kernel]
     variables: dict[str, Stamp]
+    _revision: str | None = None
+
+    @property
+    def revision(self) -> Any:
+        """Of the model that ran, unless an output has this name."""
+        return self.outputs.get("revision", self._revision)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or name in self.__slots__:
@@ -85,7 +96,7 @@ class Result:
         return name in self.outputs
 
     def __dir__(self) -> list[str]:
-        return [*self.__slots__, *self.outputs]
+        return ["outputs", "timing", "kernels", "variables", "revision", *self.outputs]
 
     def __repr__(self) -> str:
         outputs = "".join(f"{name}={_summary(value)} " for name, value in self.outputs.items())
@@ -115,6 +126,7 @@ class _Reply(msgspec.Struct):
     timing: Timing
     kernels: list[Kernel]
     variables: dict[str, Stamp] = {}
+    revision: str | None = None
 
 
 _decode_reply = msgspec.msgpack.Decoder(_Reply).decode
@@ -125,7 +137,7 @@ def read_result(body: memoryview) -> Result:
     reply = _decode_reply(body)
     size = len(body)
     outputs = {name: _value(output, size) for name, output in reply.outputs.items()}
-    return Result(outputs, reply.timing, reply.kernels, reply.variables)
+    return Result(outputs, reply.timing, reply.kernels, reply.variables, reply.revision)
 
 
 def read_resident(body: memoryview) -> tuple[NDArray[Any], dict[str, Stamp]]:

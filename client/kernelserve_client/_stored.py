@@ -23,9 +23,9 @@ UPLOADS_AFTER_EACH_MISS = (1, 2, 0)
 
 
 def run_program(
-    transport: Transport, program: Program, inputs: Mapping[str, Any]
+    transport: Transport, program: Program, inputs: Mapping[str, Any], profile: bool | None
 ) -> Waiting[Result]:
-    whole = Call.of_program(program, inputs)
+    whole = Call.of_program(program, inputs).profiled(profile)
     if len(program._steps) <= FEW_STEPS:
         return (yield from whole.run(transport))
 

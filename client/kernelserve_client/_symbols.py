@@ -25,7 +25,9 @@ class Symbol:
     def __getitem__(self, output: str) -> Symbol:
         if not isinstance(output, str):
             raise TypeError("a symbolic value cannot be indexed; use the slice operator")
-        return self.__getattr__(output)
+        if isinstance(self._source, str) or self._output:
+            return self.__getattr__(output)
+        return Symbol(self._program, self._source, output)
 
     def __repr__(self) -> str:
         if isinstance(self._source, str):

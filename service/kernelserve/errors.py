@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 STATUS = {
     "unreadable": 400,
@@ -78,6 +78,12 @@ def unknown_name(code: str, kind: str, name: str, known: Iterable[str]) -> Servi
     name = name[:80]
     choices = f" Choose from: {', '.join(names)}." if 0 < len(names) <= 20 else ""
     return ServiceError(code, f"unknown {kind} {name!r}.{suggestion(name, names)}{choices}")
+
+
+def check_names(code: str, kind: str, given: Iterable[str], known: Collection[str]) -> None:
+    for name in given:
+        if name not in known:
+            raise unknown_name(code, kind, name, known)
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:

@@ -56,6 +56,7 @@ class Caller:
     idempotency_key: str | None = None
     fingerprint: str = ""  # of the request, to notice a key that is used for two
     body_bytes: int = 0
+    profile: bool | None = None  # whether to report each step in full, or each kind of operator
     # Called, from any thread, before the work starts. It raises if such a reply cannot be made.
     admit_reply: Callable[[Sequence[Extent]], None] | None = None
 
@@ -74,6 +75,11 @@ class KernelReport(msgspec.Struct, gc=False):
     compute_us: float
 
 
+class StepReport(KernelReport, gc=False):
+    name: str
+    shapes: list[tuple[int, ...]]  # of its outputs
+
+
 @dataclass(slots=True)
 class Result:
     outputs: dict[str, Tensor | Sparse]
@@ -83,6 +89,7 @@ class Result:
     compute_us: float
     batch_size: int = 1
     wrote: bool = False
+    revision: str | None = None  # of the model that ran
 
     def extents(self) -> list[Extent]:
         return [

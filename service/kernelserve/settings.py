@@ -49,7 +49,12 @@ class Settings(BaseSettings):
     tls_cert: Path | None = Field(None, description="PEM certificate chain; turns TLS on")
     tls_key: Path | None = Field(None, description="PEM private key, unless it is in the chain")
 
-    models: Path | None = Field(None, description="Folder of model folders")
+    models: Path | None = Field(
+        None, description="An ONNX file, a model's folder, or a folder of models"
+    )
+    reload_interval: float = Field(
+        0, ge=0, description="Seconds between looks at --models for changes; 0 turns the timer off"
+    )
     warmup: Path | None = Field(None, description="JSON file of plans to build at start-up")
     data_dir: Path | None = Field(None, description="Folder for checkpoints of the variables")
     checkpoint_interval: float = Field(

@@ -8,8 +8,17 @@ import pytest
 from safetensors.numpy import save_file
 
 from kernelserve.errors import StartupError
-from kernelserve.formats.folder import load_models
-from runtime.support import DATA, spec, step
+from kernelserve.formats import layout
+from kernelserve.formats.folder import read_model
+from runtime.support import DATA, failed_start, spec, step
+
+
+def load_models(root):
+    paths = layout.find_models(root, one=layout.is_one_model(root))
+    for name, path in paths.items():
+        layout.check_name(name, path)
+    return {name: read_model(path) for name, path in paths.items()}
+
 
 ORIGINAL = load_models(DATA / "models_v1")
 
@@ -47,7 +56,7 @@ def test_a_file_saved_on_windows_reads_the_same(model, encoding):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"format_version": 2, "new_key": 1}, "upgrade kernelserve"),
+        ({"format_version": 3, "new_key": 1}, "upgrade kernelserve"),
         ({"format_version": None}, "format_version: Field required"),
         ({"format_version": "1"}, "format_version: Input should be 1"),
         ({"signature": None}, "signature: Field required"),
@@ -103,7 +112,7 @@ def test_a_name_must_be_safe_in_urls_and_logs(model, name):
 
 
 def test_a_missing_folder_is_named(tmp_path):
-    assert "absent: No such file" in complaint(tmp_path / "absent")
+    assert "absent: No such file" in failed_start("--models", tmp_path / "absent")
 
 
 def test_a_link_to_a_model_keeps_its_name(model, tmp_path):

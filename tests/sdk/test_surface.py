@@ -12,13 +12,13 @@ from harness import serve
 from kernelserve_client import AsyncClient, Client, Program
 
 NAMES = """
-    AsyncClient Client Constant Program Result SparseRows Symbol TensorSpec Variable
+    AsyncClient Client Constant Model Program Result SparseRows Symbol TensorSpec Variable
     lengths_from_lod lstm_from_onnx lstm_from_paddle lstm_from_torch
     KernelserveError Conflict InvalidRequest NotFound Overloaded ServerError StoreFull
     TensorNotFound TimedOut TooLarge Unauthorized Unavailable VariableRolledBack
 """
 CLIENT_METHODS = """
-    call run run_model map put variable delete tensors checkpoint
+    call run load run_model map put variable delete tensors checkpoint
     warmup warmup_model info ops models cache clear_cache close url
 """
 
@@ -34,7 +34,7 @@ def test_the_public_names_are_these():
 def test_there_is_a_method_for_each_operator_and_little_else(ks):
     operators = set(ks.ops())
     assert public(Client) == public(AsyncClient) == operators | set(CLIENT_METHODS.split())
-    assert public(Program) == operators | {"call", "input", "output", "save"}
+    assert public(Program) == operators | {"call", "input", "output", "run_model", "save"}
 
 
 def test_each_method_takes_its_operators_inputs_and_attributes(ks):

@@ -97,7 +97,8 @@ def _refusal(request: Request, error: ServiceError) -> Reply:
     # The traceback's frames hold the body, in a cycle that only the collector would free.
     error.__traceback__ = error.__context__ = error.__cause__ = None
     request.error = error
-    path, message, headers = request.scope["path"], error.message[:2000], []
+    longest = 32_000 if error.code == "invalid_model" else 2000  # which lists all of its causes
+    path, message, headers = request.scope["path"], error.message[:longest], []
     if error.status == 401:
         headers.append(access.challenge(path))
     elif error.status in (429, 503):

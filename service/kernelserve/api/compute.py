@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import partial
 from time import perf_counter_ns
+from typing import Any
 
 import msgspec
 
@@ -17,6 +19,7 @@ from kernelserve.ops import find_operator
 from . import encoding
 from .metrics import PHASES
 from .request import Header, Reply, Request
+from .uploads import read_with_models
 
 _TIMING_KEYS = tuple(f"{phase}_us" for phase in PHASES)
 _SERVER_TIMING = ", ".join(f"{phase};dur=%.6f" for phase in PHASES).encode()
@@ -25,12 +28,11 @@ _LAST_NULLS = b"\xc0\xa6timing\xc0"  # in msgpack: in place of the kernels, and 
 
 async def call_operator(request: Request, op: str) -> Reply:
     request.target = find_operator(op).name
-    return await _answer(request, await request.read(partial(requests.read_call, op)))
+    return await _answer(request, partial(requests.read_call, op))
 
 
 async def run_program(request: Request) -> Reply:
-    read = partial(requests.read_run, request.service.settings)
-    return await _answer(request, await request.read(read))
+    return await _answer(request, partial(requests.read_run, request.service.settings))
 
 
 async def run_model(request: Request, name: str) -> Reply:
@@ -39,16 +41,11 @@ async def run_model(request: Request, name: str) -> Reply:
         request.target = "upload"
     else:
         request.target = request.service.engine.model(name)["name"]
-    return await _answer(request, await request.read(partial(requests.read_model_run, name)))
+    return await _answer(request, partial(requests.read_model_run, name))
 
 
-async def upload_model(request: Request) -> Reply:
-    program = await request.read(partial(requests.read_run, request.service.settings))
-    return request.reply(await request.service.engine.upload(program, request.caller()))
-
-
-async def _answer(request: Request, work: Call | Program | ModelRun) -> Reply:
-    caller = request.caller()
+async def _answer(request: Request, read: Callable[[Any], Call | Program | ModelRun]) -> Reply:
+    work, caller = await read_with_models(request, read)
     decoded = perf_counter_ns()
     result = await request.service.engine.execute(work, caller)
     try:
@@ -63,7 +60,9 @@ async def _answer(request: Request, work: Call | Program | ModelRun) -> Reply:
 
 async def _encode(request: Request, result: Result, decoded: int) -> Reply:
     executed = perf_counter_ns()
-    stamps = {"variables": result.variables} if result.variables else {}
+    stamps: dict[str, object] = {"variables": result.variables} if result.variables else {}
+    if result.revision:
+        stamps["revision"] = result.revision
     # The timing covers the encoding, so it is encoded last, in place of this null.
     if request.reply_as is encoding.MSGPACK:
         buffers = wire.pack({"outputs": result.outputs, **stamps, "kernels": None, "timing": None})

@@ -23,7 +23,7 @@ Body = bytes | memoryview
 JSON = b"application/json"
 MSGPACK = b"application/msgpack"
 _MSGPACK_NAMES = (MSGPACK, b"application/vnd.msgpack", b"application/x-msgpack")
-_UNTYPED = (b"", b"application/x-www-form-urlencoded")  # the second is a bare `curl -d`
+UNTYPED = (b"", b"application/x-www-form-urlencoded")  # the second is a bare `curl -d`
 
 # Python spends time on each entry of a list. Past this many, it does so off the event loop, and for
 # one request at a time, so that health checks answer and only one set of objects is being built.
@@ -37,8 +37,8 @@ _slow_lane = ThreadPoolExecutor(1, thread_name_prefix="codec")
 @functools.lru_cache(maxsize=64)
 def negotiate(content_type: bytes, accept: bytes) -> tuple[bytes | None, bytes]:
     """The request's format, or None if it is not one of ours, and the reply's."""
-    media_type = content_type.partition(b";")[0].strip().lower()
-    sent = JSON if media_type in _UNTYPED else _format_named(media_type)
+    label = media_type(content_type)
+    sent = JSON if label in UNTYPED else _format_named(label)
     wishes = {sent or JSON: 0.0}  # first, so that it wins a tie
     for wish in accept.lower().split(b","):
         name, _, parameters = wish.partition(b";")
@@ -47,6 +47,10 @@ def negotiate(content_type: bytes, accept: bytes) -> tuple[bytes | None, bytes]:
             with contextlib.suppress(ValueError):
                 wishes[wanted] = float(parameters.partition(b"q=")[2])
     return sent, max(wishes, key=wishes.__getitem__)
+
+
+def media_type(content_type: bytes) -> bytes:
+    return content_type.partition(b";")[0].strip().lower()
 
 
 def _format_named(media_type: bytes) -> bytes | None:

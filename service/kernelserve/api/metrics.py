@@ -111,6 +111,7 @@ class Metrics(Collector):
             "cache_entries": ("Plans in the cache", cache["entries"]),
             "cache_bytes": ("Memory of the cached plans", cache["bytes"]),
             "packed_bytes": ("Memory of the packed weights", cache["packed_bytes"]),
+            "models_failing": ("Models whose files did not load", engine.repository.failing),
             "store_constants": ("Resident constants", store["constants"]),
             "store_variables": ("Variables", store["variables"]),
             "store_bytes": ("Memory of the resident tensors", store["bytes"]),

@@ -31,6 +31,7 @@ def described(
     *,
     reply: Schema | None = None,
     query: dict[str, str] | None = None,
+    or_file: bool = False,
     for_each: Literal["operator", "model"] | None = None,
     **options: Any,
 ) -> _Json:
@@ -39,6 +40,9 @@ def described(
     `query` has an example of each parameter. `for_each` lists the route under each such name.
     """
     extra = _request_body(body, example) if body else {}
+    if or_file:
+        file = {"schema": {"type": "string", "format": "binary"}}
+        extra["requestBody"]["content"]["application/octet-stream"] = file
     if query:
         extra["parameters"] = [
             {"name": name, "in": "query", "schema": STRING, "examples": shown_as(value)}
@@ -129,6 +133,8 @@ def _zeros(model: _Json) -> _Json | None:
     """A request for the model, with each named dimension as 1."""
     inputs = {}
     for name, declared in model["inputs"].items():
+        if declared["shape"] is None:
+            return None
         shape = [size if isinstance(size, int) and size >= 0 else 1 for size in declared["shape"]]
         if math.prod(shape) > _LONGEST_EXAMPLE:
             return None

@@ -21,7 +21,7 @@ from kernelserve.errors import ServiceError
 from kernelserve.formats import requests
 from kernelserve.ops import OPERATORS, describe, find_operator
 
-from . import compute, encoding, examples, metrics, openapi, v2, v2_models
+from . import compute, encoding, examples, metrics, openapi, uploads, v2, v2_models, v2_repository
 from .openapi import described, shown_as
 from .request import Reply, Request
 from .schemas import named
@@ -76,16 +76,17 @@ async def _describe_operator(request: Request, op: _OperatorName) -> Reply:
     return request.reply(describe(find_operator(op)))
 
 
-@router.post(
-    "/v1/run", **_programs("Run a program", named("Program"), examples.PROGRAM, reply=_RESULT)
-)
+@router.post("/v1/run", **_programs("Run a program", named("Run"), examples.PROGRAM, reply=_RESULT))
 async def _run_program(request: Request) -> Reply:
     return await compute.run_program(request)
 
 
-@router.post("/v1/models", **_programs("Store a program", named("Program"), examples.PROGRAM))
+@router.post(
+    "/v1/models",
+    **_programs("Store an ONNX file or a program", named("Upload"), examples.PROGRAM, or_file=True),
+)
 async def _upload_model(request: Request) -> Reply:
-    return await compute.upload_model(request)
+    return await uploads.upload_model(request)
 
 
 @router.get("/v1/models/{name}", **_programs("A model's inputs and outputs"))
@@ -107,6 +108,11 @@ async def _run_model(request: Request, name: str) -> Reply:
 @router.get("/v1/models", **_programs("The loaded models"))
 async def _list_models(request: Request) -> Reply:
     return request.reply({"models": list(request.service.models.values())})
+
+
+@router.post("/v1/reload", **_programs("Read --models again"))
+async def _reload(request: Request) -> Reply:
+    return request.reply(await request.service.engine.repository.reload())
 
 
 @router.get("/v1/tensors", **_tensors("The resident tensors", query={"name": "example"}))
@@ -165,8 +171,8 @@ async def _checkpoint(request: Request) -> Reply:
 
 @router.post("/v1/warmup", **_server("Build plans from shapes", named("Warmup"), examples.WARMUP))
 async def _warm_up(request: Request) -> Reply:
-    plans = await request.read(partial(requests.read_plans, request.service.settings))
-    caller = request.caller()
+    read = partial(requests.read_plans, request.service.settings)
+    plans, caller = await uploads.read_with_models(request, read)
     built = 0
     for index, plan in enumerate(plans):
         try:
@@ -230,8 +236,23 @@ async def _ready(request: Request) -> Reply:
 
 @router.get("/v2", **_inference("Server metadata"))
 async def _server_metadata(request: Request) -> Reply:
-    extensions = ["binary_tensor_data", "model_configuration", "parameters"]
+    extensions = ["binary_tensor_data", "model_configuration", "model_repository", "parameters"]
     return request.reply({"name": "kernelserve", "version": __version__, "extensions": extensions})
+
+
+@router.post("/v2/repository/index", **_inference("The models of --models, and their state"))
+async def _repository_index(request: Request) -> Reply:
+    return await v2_repository.index(request)
+
+
+@router.post("/v2/repository/models/{name}/load", **_inference("Load or reload a model"))
+async def _repository_load(request: Request, name: _UploadName) -> Reply:
+    return await v2_repository.load(request, name)
+
+
+@router.post("/v2/repository/models/{name}/unload", **_inference("Unload a model"))
+async def _repository_unload(request: Request, name: _UploadName) -> Reply:
+    return await v2_repository.unload(request, name)
 
 
 def _model_route(method: str, suffix: str, **options: Any) -> Callable[[_ModelHandler], None]:
@@ -240,7 +261,7 @@ def _model_route(method: str, suffix: str, **options: Any) -> Callable[[_ModelHa
     def declare(handler: _ModelHandler) -> None:
         @router.api_route("/v2/models/{name}" + suffix, methods=[method], **options)
         async def latest(request: Request, name: _ModelName) -> Reply:
-            return await handler(request, name, VERSION)
+            return await handler(request, name, "")
 
         @router.api_route(
             "/v2/models/{name}/versions/{version}" + suffix, methods=[method], **options

@@ -68,6 +68,8 @@ _V2_TENSOR = {
     "data": _ELEMENTS,
     "parameters": {"type": "object"},
 }
+_UPLOAD = _either(named("Program"), named("OnnxFiles"))
+_ANY_CALL = {"profile": {"type": "boolean"}, "models": _list(_UPLOAD)}
 _TIMING = record({f"{phase}_us": _NUMBER for phase in PHASES}, "total_us")
 
 
@@ -85,7 +87,9 @@ def _program_schemas() -> dict[str, Schema]:
 
     program = Program.model_json_schema(ref_template=named("{model}")["$ref"])
     program = json.loads(json.dumps(program), object_hook=unmark)
-    return {**program.pop("$defs"), "Program": program}
+    parts = program.pop("$defs")
+    run = program | {"title": "Run", "properties": program["properties"] | _ANY_CALL}
+    return {**parts, "Program": program, "Run": run}
 
 
 COMPONENTS: dict[str, Schema] = {
@@ -100,14 +104,29 @@ COMPONENTS: dict[str, Schema] = {
     | {"description": "Some rows of a tensor with `height` rows. Duplicates add up."},
     "Value": _either(*_DENSE, named("Sparse")),
     **_program_schemas(),
-    "ModelRun": _closed({"inputs": _map(named("Value")), "outputs": _list(STRING)}, "inputs"),
+    "ModelRun": _closed(
+        {"inputs": _map(named("Value")), "outputs": _list(STRING), **_ANY_CALL}, "inputs"
+    ),
+    "OnnxFiles": _closed({"onnx": named("Tensor"), "external_data": _map(named("Tensor"))}, "onnx")
+    | {"description": "An ONNX file and its external data, each as a uint8 tensor or as binary"},
+    "Upload": _UPLOAD,
     "Warmup": _closed({"plans": _list({"type": "object"})}, "plans"),
     "Result": record(
         {
             "outputs": _map(_either(named("Tensor"), named("Sparse"))),
+            "revision": STRING,
             "timing": _TIMING,
             "kernels": _list(
-                record({"op": STRING, "impl": STRING, "cache": STRING, "compute_us": _NUMBER})
+                record(
+                    {
+                        "op": STRING,
+                        "impl": STRING,
+                        "cache": STRING,
+                        "compute_us": _NUMBER,
+                        "name": STRING,
+                        "shapes": _list(_list(_SIZE)),
+                    }
+                )
             ),
             "variables": _map(record({"epoch": _SIZE, "version": _SIZE})),
         },

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+from typing import Any
 
 from kernelserve.errors import ServiceError
 from kernelserve.runtime.engine import Engine
@@ -22,11 +23,14 @@ class Service:
     def __init__(self, engine: Engine) -> None:
         self.settings = engine.settings
         self.engine = engine
-        self.models = engine.models()
         self.phase = Phase.STARTING
         self.active = 0  # requests that have been let in and not yet answered
         self.in_flight = InFlight(self.settings.max_in_flight_bytes)
         self.metrics = Metrics(engine, self.in_flight, lambda: self.active)
+
+    @property
+    def models(self) -> dict[str, dict[str, Any]]:
+        return self.engine.models()
 
     def require_ready(self) -> None:
         if self.phase is Phase.STARTING:

@@ -22,7 +22,7 @@ from . import encoding
 from .compute import close_timing, finish_json
 from .encoding import JSON, Body
 from .request import Reply, Request
-from .v2_models import DATATYPES, VERSION, find_model
+from .v2_models import DATATYPES, find_model, version_of
 
 _HEADER_LENGTH = b"inference-header-content-length"
 # The request parameters of Triton and of MLServer. Every other one is an attribute.
@@ -46,14 +46,14 @@ class ReplyOptions:
 
 
 async def infer(request: Request, name: str, version: str) -> Reply:
-    is_operator = find_model(request.service, name, version) is None
-    request.target = name
+    model = find_model(request.service, name, version)
+    request.target = "upload" if name.startswith(wire.CONSTANT_PREFIX) else name
     # Clients label this body JSON, octet-stream or nothing at all, so the label is ignored.
     header, binary = _split(await request.body(), request.raw_headers.get(_HEADER_LENGTH))
 
     def read(document: Any) -> tuple[Call | ModelRun, ReplyOptions]:
         try:
-            return _read_request(name, is_operator, document, binary)
+            return _read_request(name, model is None, document, binary)
         except ServiceError as error:
             raise error.within(name) from None
 
@@ -65,7 +65,8 @@ async def infer(request: Request, name: str, version: str) -> Reply:
         caller.deadline = min(deadline, caller.deadline or math.inf)
     decoded = perf_counter_ns()
     result = await request.service.engine.execute(work, caller)
-    return await _reply(request, result, options, decoded)
+    about = {"model_name": name, "model_version": version_of(model)}
+    return await _reply(request, about, result, options, decoded)
 
 
 def _split(body: Body, header_length: bytes | None) -> tuple[Body, _BinaryData]:
@@ -230,7 +231,9 @@ def _admit_reply(request: Request, options: ReplyOptions, extents: Sequence[Exte
     request.admit_reply(extents, {each.name for each in as_text})
 
 
-async def _reply(request: Request, result: Result, options: ReplyOptions, decoded: int) -> Reply:
+async def _reply(
+    request: Request, about: dict[str, Any], result: Result, options: ReplyOptions, decoded: int
+) -> Reply:
     executed = perf_counter_ns()
     outputs, as_text, as_binary = [], [], []
     for asked, value in result.outputs.items():
@@ -248,12 +251,12 @@ async def _reply(request: Request, result: Result, options: ReplyOptions, decode
                 as_text.append(tensor)
             outputs.append(entry)
 
-    document = {"model_name": request.target, "model_version": VERSION, "outputs": outputs}
+    document = {**about, "outputs": outputs}
     if options.id is not None:
         document["id"] = options.id
     text = await encoding.dump_json({**document, "parameters": None}, as_text)
     timing, timing_header = close_timing(request, result, decoded, executed)
-    header = finish_json(text, timing)
+    header = finish_json(text, timing | ({"revision": result.revision} if result.revision else {}))
     if not as_binary:
         return Reply(JSON, header, timing_header)
     length = (_HEADER_LENGTH, b"%d" % sum(map(len, header)))

@@ -6,6 +6,7 @@ from typing import Any
 
 from kernelserve.errors import ServiceError, unknown_name
 from kernelserve.ops import OPERATORS
+from kernelserve.wire import CONSTANT_PREFIX
 
 from .service import Service
 
@@ -25,12 +26,24 @@ _PLATFORM = "kernelserve"
 
 
 def find_model(service: Service, name: str, version: str) -> dict[str, Any] | None:
-    """The loaded model of this name, which hides an operator's, or None for an operator."""
-    if name not in service.models and name not in OPERATORS:
-        raise unknown_name("model_not_found", "model", name, [*service.models, *OPERATORS])
-    if version != VERSION:
-        raise ServiceError("model_not_found", f"{name} has version {VERSION}, not {version[:40]!r}")
-    return service.models.get(name)
+    """The model of this name, which hides an operator's, or None for an operator. An empty
+    version is whichever is served."""
+    try:
+        model = service.engine.model(name)
+    except ServiceError:
+        if name.startswith(CONSTANT_PREFIX):
+            raise
+        if name not in OPERATORS:
+            known = [*service.models, *OPERATORS]
+            raise unknown_name("model_not_found", "model", name, known) from None
+        model = None
+    if version not in ("", served := version_of(model)):
+        raise ServiceError("model_not_found", f"{name} has version {served}, not {version[:40]!r}")
+    return model
+
+
+def version_of(model: dict[str, Any] | None) -> str:
+    return model.get("version", VERSION) if model else VERSION
 
 
 def metadata(service: Service, name: str, version: str) -> dict[str, Any]:
@@ -39,7 +52,7 @@ def metadata(service: Service, name: str, version: str) -> dict[str, Any]:
         entry.pop("optional", None)
     return {
         "name": name,
-        "versions": [VERSION],
+        "versions": [version_of(find_model(service, name, version))],
         "platform": _PLATFORM,
         "inputs": inputs,
         "outputs": outputs,
@@ -70,18 +83,16 @@ def _signature(
             for side in ("inputs", "outputs")
         )
         return inputs, outputs
-    # The protocol cannot say "any dtype" or "any rank", so these are only the usual case.
     operator = OPERATORS[name]
     inputs = [
-        _tensor(each.name + "_0" * each.many, "int64" if each.indices else "float32", [-1])
+        _tensor(each.name + "_0" * each.many, "int64" if each.indices else None, None)
         | {"optional": each.optional}
         for each in operator.inputs
     ]
-    return inputs, [
-        _tensor(each.name + "_0" * each.many, "float32", [-1]) for each in operator.outputs
-    ]
+    return inputs, [_tensor(each.name + "_0" * each.many, None, None) for each in operator.outputs]
 
 
-def _tensor(name: str, dtype: str, shape: list[int | str]) -> dict[str, Any]:
-    sizes = [size if isinstance(size, int) else -1 for size in shape]
-    return {"name": name, "datatype": DATATYPES[dtype], "shape": sizes}
+def _tensor(name: str, dtype: str | None, shape: list[int | str] | None) -> dict[str, Any]:
+    """The protocol cannot say "any dtype" or "any rank", so those get the usual case."""
+    sizes = [-1] if shape is None else [size if isinstance(size, int) else -1 for size in shape]
+    return {"name": name, "datatype": DATATYPES[dtype or "float32"], "shape": sizes}

@@ -1,102 +1,172 @@
-"""Reads the --models folder. docs/programs.md describes the format.
+"""Reads one model from the disk. docs/programs.md and docs/models.md describe the formats.
 
 Only the form is checked here: the engine checks operators and shapes, as for any program.
 """
 
 from __future__ import annotations
 
+import hashlib
 import json
-import re
 from collections import Counter
-from collections.abc import Iterator
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, Literal
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path, PurePosixPath
+from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import Field, NonNegativeInt, ValidationError
+from pydantic import AfterValidator, Field, NonNegativeInt, ValidationError
 
 from kernelserve.errors import StartupError
-from kernelserve.wire import Tensor
+from kernelserve.wire import Tensor, constant_name
 
-from .program import Declared, Map, Program, Step
+from .layout import ONNX_FILE, PROGRAM_FILE, WEIGHTS_FILE, exists, is_onnx_file, usual_onnx
+from .program import Declared, Map, Program, Section, Step
 from .tensor_files import TensorFileError, read_tensors, refuse_lfs_pointer
 
-FORMAT_VERSION = 1
-PROGRAM_FILE = "model.json"
-WEIGHTS_FILE = "weights.safetensors"
+FORMAT_VERSIONS = (1, 2)
+_DEEPEST = 8  # of models within models, which links could make endless
 
-# A name is part of URLs, log lines and metrics.
-_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}")
-# Made by file systems and archivers, and never models.
-_LITTER = frozenset({"lost+found", "__MACOSX", "__pycache__"})
+S = TypeVar("S", bound=Section)
 
 
-class _ModelFile(Program):
+def _inside(text: str) -> str:
+    path = PurePosixPath(text)
+    if path.is_absolute() or ".." in path.parts or not path.parts or not text.isprintable():
+        raise ValueError("must be a path inside the model's folder")
+    return text
+
+
+def _not_yet(value: object) -> object:
+    if value != "float32":
+        raise ValueError("this release runs a model only as its file says, so leave this out")
+    return value
+
+
+_Inside = Annotated[str, AfterValidator(_inside)]
+_Warmup = list[dict[str, NonNegativeInt]]
+
+
+class _ProgramFile(Program):
     format_version: Literal[1]
     signature: Map[Declared]
     steps: list[Step] = Field(min_length=1)
     outputs: list[str] = Field(min_length=1)
-    warmup: list[dict[str, NonNegativeInt]] = Field([])
+    warmup: _Warmup = Field([])
+
+
+class _ComposedFile(_ProgramFile):
+    format_version: Literal[2]  # type: ignore[assignment]
+    models: Map[_Inside] = Field({})
+
+
+class _OnnxOptions(Section):
+    format_version: Literal[2]
+    onnx: _Inside | None = None
+    precision: Annotated[str, AfterValidator(_not_yet)] = "float32"
+    skip_padding: Annotated[str, AfterValidator(lambda _: _not_yet(None))] | None = None
+    warmup: _Warmup = Field([])
 
 
 @dataclass(slots=True)
-class SavedModel:
-    """A program whose steps also name `weights`. `warmup` lists sizes of the named dimensions."""
+class SavedOnnx:
+    """`warmup` lists sizes of the named dimensions."""
 
-    name: str
+    path: Path
+    warmup: _Warmup
+    files: list[Path] = field(compare=False)  # that were read
+
+
+@dataclass(slots=True)
+class SavedProgram:
+    """A program whose steps also name `weights` and `models`."""
+
     program: Program
     weights: dict[str, Tensor]
-    warmup: list[dict[str, int]]
+    models: dict[str, SavedOnnx | SavedProgram]
+    warmup: _Warmup
+    files: list[Path] = field(compare=False)
+
+    def revision(self, of_models: Sequence[str]) -> str:
+        weights = sorted((name, constant_name(each)) for name, each in self.weights.items())
+        program = self.program.model_copy(update={"warmup": []})
+        parts = program.content_name(), weights, of_models
+        return hashlib.sha256(repr(parts).encode()).hexdigest()
 
 
-def load_models(folder: Path) -> list[SavedModel]:
-    """Every model in `folder`, by name. The folder may also be a single model."""
+def read_model(path: Path, depth: int = 0) -> SavedOnnx | SavedProgram:
+    """`path` is a model's folder or an ONNX file. Raises StartupError."""
     try:
-        if _exists(folder / PROGRAM_FILE):
-            # A link keeps its name, while its target changes with each revision. "." has none.
-            return [_load_model(folder if _NAME.fullmatch(folder.name) else folder.resolve())]
-        return [
-            _load_model(entry)
-            for entry in sorted(folder.iterdir())
-            if not entry.name.startswith(".") and entry.name not in _LITTER
-            if _exists(entry) and entry.is_dir()
-        ]
+        exists(path)
+        if depth > _DEEPEST:
+            raise StartupError(f"{path}: models may be nested only {_DEEPEST} deep")
+        return _read_lone_file(path) if is_onnx_file(path) else _read_folder(path, depth)
     except OSError as error:
-        raise StartupError(
-            f"--models: cannot read {error.filename or folder}: {error.strerror or error}"
-        ) from error
+        raise StartupError(unreadable(error, path)) from error
 
 
-def _exists(path: Path) -> bool:
-    """A link to nowhere, such as a volume that is not mounted, must not pass for an absence."""
-    for each in (path, *path.parents):
-        if each.is_symlink() and not each.exists():
+def unreadable(error: OSError, path: Path) -> str:
+    return f"cannot read {error.filename or path}: {error.strerror or error}"
+
+
+def _read_lone_file(path: Path) -> SavedOnnx:
+    """A model.json beside it may belong to another model."""
+    beside = path.with_name(PROGRAM_FILE)
+    if exists(beside) and not _is_program(document := _read_document(beside)):
+        options = _validated(_OnnxOptions, document, beside)
+        if options.onnx is None or path == beside.parent / options.onnx:
+            return _saved_onnx(path, options.warmup, [beside])
+    return _saved_onnx(path, [], [])
+
+
+def _read_folder(folder: Path, depth: int) -> SavedOnnx | SavedProgram:
+    onnx, path = usual_onnx(folder), folder / PROGRAM_FILE
+    if not exists(path):
+        if onnx is None:
             raise StartupError(
-                f"--models: {each} is a link to {each.readlink()}, which does not exist"
+                f"{folder} has no {PROGRAM_FILE}, {ONNX_FILE}, onnx/{ONNX_FILE} or 1/{ONNX_FILE}. "
+                "In a folder of models, each folder must be one, or have a name that starts with "
+                "a dot."
             )
-    return path.exists()
+        if not exists(path := onnx.with_name(PROGRAM_FILE)):
+            return _saved_onnx(onnx, [], [])
+    document = _read_document(path)
+    if _is_program(document):
+        return _read_program(document, path, depth)
+    options = _validated(_OnnxOptions, document, path)
+    if (onnx := path.parent / options.onnx if options.onnx else onnx) is None:
+        raise StartupError(
+            f"{path} has no steps and names no onnx file, and there is no {ONNX_FILE}"
+        )
+    return _saved_onnx(onnx, options.warmup, [path])
 
 
-def _load_model(folder: Path) -> SavedModel:
-    if not _NAME.fullmatch(folder.name):
-        raise StartupError(
-            f"--models: rename the folder {str(folder)!r}. A model's name is up to 128 letters, "
-            "digits, '_', '.' and '-', and does not start with '.' or '-'."
-        )
-    path = folder / PROGRAM_FILE
-    if not _exists(path):
-        raise StartupError(
-            f"--models: {folder} has no {PROGRAM_FILE}. Each folder in {folder.parent} must be a "
-            "model, or have a name that starts with a dot."
-        )
-    described = _read_model_file(path)
-    model = SavedModel(folder.name, described, _read_weights(folder), described.warmup)
+def _saved_onnx(path: Path, warmup: _Warmup, files: list[Path]) -> SavedOnnx:
+    exists(path)
+    try:
+        refuse_lfs_pointer(path)
+    except TensorFileError as error:
+        raise StartupError(f"cannot load {path}: {error}") from error
+    return SavedOnnx(path, warmup, [*files, path])
+
+
+def _is_program(document: dict[str, Any]) -> bool:
+    return document.get("format_version") == 1 or not document.keys().isdisjoint(
+        Program.model_fields
+    )
+
+
+def _read_program(document: dict[str, Any], path: Path, depth: int) -> SavedProgram:
+    folder, is_composed = path.parent, document.get("format_version") == 2
+    program = _validated(_ComposedFile if is_composed else _ProgramFile, document, path)
+    places = program.models if isinstance(program, _ComposedFile) else {}
+    models = {name: read_model(folder / place, depth + 1) for name, place in places.items()}
+    files = [path, folder / WEIGHTS_FILE]
+    model = SavedProgram(program, _read_weights(folder), models, program.warmup, files)
     for problem in (*_name_problems(model, folder), *_warmup_problems(model)):
         raise StartupError(f"{path}: {problem}")
     return model
 
 
-def _read_model_file(path: Path) -> _ModelFile:
+def _read_document(path: Path) -> dict[str, Any]:
     try:
         refuse_lfs_pointer(path)
         # Given bytes, json skips a byte-order mark and tells UTF-8 from UTF-16.
@@ -108,13 +178,17 @@ def _read_model_file(path: Path) -> _ModelFile:
     if not isinstance(document, dict):
         raise StartupError(f"{path} must be a JSON object")
     version = document.get("format_version")
-    if isinstance(version, int) and version != FORMAT_VERSION:
+    if isinstance(version, int) and version not in FORMAT_VERSIONS:
         raise StartupError(
-            f"{path}: format_version is {version} and this release reads {FORMAT_VERSION}. "
+            f"{path}: format_version is {version} and this release reads 1 and 2. "
             "If a newer release saved the model, upgrade kernelserve."
         )
+    return document
+
+
+def _validated(section: type[S], document: dict[str, Any], path: Path) -> S:
     try:
-        return _ModelFile.model_validate(document, context={"weights": WEIGHTS_FILE})
+        return section.model_validate(document, context={"weights": WEIGHTS_FILE})
     except ValidationError as error:
         problems = [
             f"{'.'.join(map(str, problem['loc']))}: {problem['msg'].removeprefix('Value error, ')}"
@@ -132,7 +206,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 def _read_weights(folder: Path) -> dict[str, Tensor]:
     path = folder / WEIGHTS_FILE
-    if not _exists(path):
+    if not exists(path):
         return {}
     try:
         return read_tensors(path)[0]
@@ -140,7 +214,7 @@ def _read_weights(folder: Path) -> dict[str, Tensor]:
         raise StartupError(f"cannot load the weights {path}: {error}") from error
 
 
-def _name_problems(model: SavedModel, folder: Path) -> Iterator[str]:
+def _name_problems(model: SavedProgram, folder: Path) -> Iterator[str]:
     inputs = {*model.program.signature, *model.program.inputs}
     for name in inputs:
         if name in model.weights:
@@ -150,16 +224,16 @@ def _name_problems(model: SavedModel, folder: Path) -> Iterator[str]:
         for value in step.inputs.values():
             for source in value if isinstance(value, list) else [value]:
                 if isinstance(source, str) and source not in known:
-                    exists = (folder / WEIGHTS_FILE).exists()
+                    is_there = (folder / WEIGHTS_FILE).exists()
                     yield (
                         f"step {index} ({step.op}) reads {source!r}, which is not an input "
                         f"or an earlier result, and {WEIGHTS_FILE} "
-                        + ("does not hold it" if exists else "is missing")
+                        + ("does not hold it" if is_there else "is missing")
                     )
         known.update(step.outputs.values())
 
 
-def _warmup_problems(model: SavedModel) -> Iterator[str]:
+def _warmup_problems(model: SavedProgram) -> Iterator[str]:
     shapes = (declared.shape for declared in model.program.signature.values())
     named = {size for shape in shapes for size in shape if isinstance(size, str)}
     for index, sizes in enumerate(model.warmup):

@@ -16,6 +16,8 @@ from kernelserve.wire import brief
 
 T = TypeVar("T")
 
+RUN_MODEL = "run_model"  # the op of a step that is a whole model, which its one attribute names
+
 
 def _without_nulls(node: object) -> object:
     if type(node) is not dict or None not in node.values():

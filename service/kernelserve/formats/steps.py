@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
 from kernelserve.errors import ServiceError, unknown_name
@@ -40,9 +40,16 @@ class BoundStep(NamedTuple):
     outputs: tuple[tuple[str, str], ...] | None
 
 
+# Adds a model's nodes to the reader's graph. It takes the model's inputs, the outputs that are
+# wanted, and the step's name, which it puts before its nodes' names and its errors.
+Inline: TypeAlias = Callable[
+    ["Reader", Mapping[str, Value], Sequence[str], str], Mapping[str, Value]
+]
+
+
 def call_graph(step: BoundStep, feeds: Sequence[TensorType]) -> Graph:
     """A lone call, which returns all that its step gives."""
-    reader = _Reader(feeds, {}, ())
+    reader = Reader(Graph(), feeds, {}, {})
     reader.add(step, step.op)
     reader.graph.outputs = dict(reader.graph.nodes[0].outputs)
     return reader.graph
@@ -54,10 +61,11 @@ def program_graph(
     inputs: Mapping[Name, Fed],
     outputs: Sequence[str],
     dims: Mapping[str, sizes.Size],
+    models: Mapping[int, Inline] = {},
 ) -> Graph:
-    reader = _Reader(feeds, dims, inputs.items())
-    for index, step in enumerate(steps):
-        reader.add(step, step_name(index, step.op))
+    """`models` has an entry for the index of each step that runs one."""
+    reader = Reader(Graph(), feeds, dims, inputs)
+    reader.add_all(steps, models)
     try:
         reader.graph.outputs = {name: reader.value(name) for name in outputs}
     except ServiceError as error:
@@ -69,42 +77,61 @@ def step_name(index: int, op: str) -> str:
     return f"step {index} ({op[:40]})"
 
 
-class _Reader:
+class Reader:
+    """Adds one program's steps to a graph. Their own feeds start at `offset`."""
+
     def __init__(
         self,
+        graph: Graph,
         feeds: Sequence[TensorType],
         dims: Mapping[str, sizes.Size],
-        inputs: Collection[tuple[Name, Fed]],
+        inputs: Mapping[Name, Fed],
+        offset: int = 0,
     ) -> None:
-        self.graph = Graph()
-        self._feeds = feeds
+        self.graph = graph
+        self.feeds = feeds
         self._dims = dims
-        self._named = {name: self._input(fed, name) for name, fed in inputs}
+        self._offset = offset
+        self.named = {name: self._input(fed, name) for name, fed in inputs.items()}
 
-    def add(self, step: BoundStep, name: str) -> None:
-        operator = OPERATORS[step.op]
+    def add_all(
+        self, steps: Sequence[BoundStep], models: Mapping[int, Inline], prefix: str = ""
+    ) -> None:
+        for index, step in enumerate(steps):
+            self.add(step, prefix + step_name(index, step.op), models.get(index))
+
+    def add(self, step: BoundStep, name: str, model: Inline | None = None) -> None:
         try:
             inputs = {role: tuple(map(self.value, sources)) for role, sources in step.inputs}
-            attrs = {key: self._attr(operator, key, value) for key, value in step.attrs}
+            attrs = (
+                {} if model else {k: self._attr(OPERATORS[step.op], k, v) for k, v in step.attrs}
+            )
         except ServiceError as error:
             raise error.within(name) from None
         names = None if step.outputs is None else dict(step.outputs)
-        for value in self.graph.add(operator, inputs, attrs, names, name).outputs.values():
-            if self._named.setdefault(value.name, value) is not value:
-                message = f"the name {brief(value.name)} is already taken; each is assigned once"
+        if model:
+            given = {role: value for role, (value,) in inputs.items()}
+            results = model(self, given, list(names or ()), name)
+        else:
+            results = self.graph.add(OPERATORS[step.op], inputs, attrs, names, name).outputs
+        for role, value in results.items():
+            if self.named.setdefault(own := names[role] if names else role, value) is not value:
+                message = f"the name {brief(own)} is already taken; each is assigned once"
                 raise ServiceError("invalid_program", message).within(name)
 
     def value(self, source: Source) -> Value:
-        if isinstance(source, int | SparseFeeds):
+        if isinstance(source, int):
+            return self._input(source + self._offset, None)
+        if isinstance(source, SparseFeeds):
             return self._input(source, None)
-        if source not in self._named:
-            known = (name for name in self._named if isinstance(name, str))
+        if source not in self.named:
+            known = (name for name in self.named if isinstance(name, str))
             raise unknown_name("invalid_program", "input or earlier result", str(source), known)
-        return self._named[source]
+        return self.named[source]
 
     def _input(self, fed: Fed, name: Name | None) -> Value:
         held = (fed,) if isinstance(fed, int) else (fed.rows, fed.values)
-        first, *others = (self._feeds[feed] for feed in held)
+        first, *others = (self.feeds[feed] for feed in held)
         value = Value(
             name if isinstance(name, str) else f"%{held[0]}",
             first if isinstance(fed, int) else SparseType(first, others[0], fed.height),

@@ -258,6 +258,22 @@ def evaluate(size: Size, values: Mapping[str, int]) -> int:
     return total
 
 
+def substitute(size: Size, values: Mapping[str, Size]) -> Size:
+    """As `evaluate`, with sizes that need not be known."""
+
+    def factor(each: str | _Call) -> Size:
+        if isinstance(each, str):
+            return values[each]
+        arguments = [substitute(argument, values) for argument in each.arguments]
+        if each.function is operator.floordiv:
+            return arguments[1] and arguments[0] // arguments[1]
+        if each.function is min or each.function is max:
+            return (minimum if each.function is min else maximum)(arguments[0], arguments[1])
+        return deferred(each.function, *arguments)
+
+    return total(n * product(map(factor, factors)) for factors, n in _terms(size))
+
+
 def _terms(size: Size) -> frozenset[tuple[_Product, int]]:
     return size.terms if isinstance(size, Symbolic) else frozenset({((), size)} if size else ())
 

@@ -23,11 +23,12 @@ class Fold(NamedTuple):
 @dataclass(frozen=True, slots=True)
 class Plan:
     executable: _native.Executable
-    numbers: list[bytes]  # its inputs after the feeds
+    numbers: list[bytes | _native.Resident]  # its inputs after the feeds: weights, then numbers
     outputs: dict[str, Slots]
     # For each step that is reported, its operator and how an error names it.
     ops: tuple[str, ...]
     names: tuple[str, ...]
+    results: list[list[Slots]]  # of each step, for a profile
     writes: dict[int, tuple[int, Write]]  # for each feed that is updated, the step that does it
     copied: list[Slot]  # feeds that an update reads, and so copies if they are variables
     cost: Cost

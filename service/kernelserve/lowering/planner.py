@@ -94,6 +94,10 @@ class _Planner:
             outputs=outputs,
             ops=tuple(step.operator.name for step in steps),
             names=tuple(step.name for step in steps),
+            results=[
+                [self._slots[v] for v in step.outputs.values() if v in self._slots]
+                for step in steps
+            ],
             writes=self._writes,
             copied=self._copied,
             cost=cost,

@@ -6,7 +6,7 @@ This runs on every call, so it checks only what the key cannot prove.
 from __future__ import annotations
 
 import struct
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
@@ -18,9 +18,10 @@ from kernelserve.ir.operator import Operator
 from kernelserve.ir.schema import Input
 from kernelserve.ir.types import TensorType
 from kernelserve.lowering.planner import Prepared, Sizes
-from kernelserve.lowering.slots import Slot
+from kernelserve.lowering.slots import Slot, Slots
 from kernelserve.messages import Call
 from kernelserve.ops import find_operator
+from kernelserve.passes import Runnable
 from kernelserve.settings import Settings
 from kernelserve.state.store import Store, Stored, Variable, not_found
 from kernelserve.wire import Ref, Sparse, Tensor, TensorSpec, brief
@@ -64,9 +65,23 @@ class Binding:
         other.constants = self.constants.copy()
         return other
 
+    def extend(self, other: Binding) -> int:
+        """Appends a program's own feeds, and returns where they start."""
+        offset = len(self.feeds)
+        self.feeds += other.feeds
+        self.buffers += other.buffers
+        self.constants += [offset + feed for feed in other.constants]
+        return offset
+
     def shape(self, feed: int) -> tuple[int, ...]:
         shape = self.feeds[feed][1]
         return (self.rows[feed], *shape[1:]) if feed in self.rows else shape
+
+    def shape_of(self, result: Slots) -> tuple[int, ...]:
+        """In this call, which may have other rows than the one that the plan was built for."""
+        if not isinstance(result, Slot) or result.rows is None:
+            return result.shape
+        return (sizes.evaluate(result.rows, self.row_sizes()), *result.shape[1:])
 
     def form(self, fed: Fed) -> Feed:
         """The dtype and the shape of a whole input, which sparse rows are only part of."""
@@ -85,13 +100,13 @@ class Binding:
         """The values of the names that a plan has for the ragged feeds' rows."""
         return {str(feed): rows for feed, rows in self.rows.items()}
 
-    def for_planning(self, dims: Mapping[str, int]) -> Sizes:
+    def for_planning(self, dims: Mapping[str, int], weights: Sequence[Slot]) -> Sizes:
         rows = {feed: sizes.named(str(feed)) for feed in self.rows}
         feeds = [
             Slot(each.dtype, self.shape(feed), feed, rows.get(feed), True, bare=each.bare)
             for feed, each in enumerate(self.types())
         ]
-        return Sizes(feeds, dims, self.row_sizes())
+        return Sizes([*feeds, *weights], dims, self.row_sizes())
 
     @property
     def literal_bytes(self) -> int:
@@ -264,13 +279,15 @@ class Bound(NamedTuple):
     key: PlanKey
     dims: Mapping[str, int]
     steps: int
-    prepare: Callable[[], Prepared]
+    prepare: Callable[[], Runnable]
+    imported: bool = False  # whether it runs an ONNX model, whose graph is slow to make
+    content: Any = None  # of the model that is called, which so stays until the call ends
 
 
-def _prepare(step: BoundStep, binding: Binding) -> Prepared:
+def _prepare(step: BoundStep, binding: Binding) -> Runnable:
     """A lone call has nothing for a pass to do."""
     graph = call_graph(step, binding.types())
-    return Prepared(graph, graph, {}, step.op)
+    return Runnable(Prepared(graph, graph, {}, step.op), [], [])
 
 
 def _parse_attrs(

@@ -6,7 +6,7 @@ import logging
 
 from pydantic import ByteSize
 
-from kernelserve.settings import MIB, Settings
+from kernelserve.settings import DERIVED, MIB, Settings
 
 from .machine import usable_memory
 
@@ -25,8 +25,14 @@ class Budget:
         self.idle_bytes = min(160 * MIB, self.total // 32)  # of freed blocks, kept for reuse
         self.replay_bytes = min(64 * MIB, self.total // 64)  # of outputs, kept for retries
 
+    def resettle(self, settled: Settings, weights: int, variables: int) -> Settings:
+        """For when the models have changed. Callers were told the other limits, so only the store
+        and the packs give way."""
+        kept = {name: getattr(settled, name) for name in DERIVED.difference(_GROWING)}
+        return Budget(self._settings.model_copy(update=kept)).settle(weights, variables)
+
     def settle(self, weights: int, restored: int) -> Settings:
-        """The settings with every limit decided, given the bytes that start-up has loaded."""
+        """The settings with every limit decided, given the bytes that have been loaded."""
         settings = self._settings
         limits = {name: getattr(settings, name) for name in settings.model_fields_set}
         limits.setdefault("max_list_entries", min(settings.max_list_entries, self.total // 1024))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections import OrderedDict
+from dataclasses import replace
 
 from kernelserve import _native
 from kernelserve.lowering.cost import Limits
@@ -36,7 +37,10 @@ class PlanCache:
 
     def build(self, bound: Bound, limits: Limits) -> Plan:
         key = bound.key
-        plan = build_plan(bound.prepare(), bound.binding.for_planning(bound.dims), limits)
+        prepared, slots, weights = bound.prepare()
+        plan = build_plan(prepared, bound.binding.for_planning(bound.dims, slots), limits)
+        if weights:
+            plan = replace(plan, numbers=[*weights, *plan.numbers])
         with self._lock:
             self._misses += 1
             if plan.held_bytes <= self._max_bytes and key not in self._plans:
@@ -48,6 +52,17 @@ class PlanCache:
                 if self._evictions % _EVICTIONS_PER_RELEASE == 0:
                     _native.release_freed_memory()
         return plan
+
+    def keys_of(self, revision: str) -> list[PlanKey]:
+        """Those that run a model, the most recently used first."""
+        with self._lock:
+            return [key for key in reversed(self._plans) if revision in key.revisions]
+
+    def drop(self, revision: str) -> None:
+        """A model's plans hold its weights."""
+        with self._lock:
+            for key in [key for key in self._plans if revision in key.revisions]:
+                self._bytes -= self._plans.pop(key).held_bytes
 
     def clear(self) -> None:
         with self._lock:

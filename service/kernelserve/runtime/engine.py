@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import asyncio
+import gc
 import math
 import sys
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from functools import partial
 from time import perf_counter
 from typing import Any
@@ -14,6 +16,7 @@ from weakref import WeakValueDictionary
 from kernelserve import _native
 from kernelserve.errors import ServiceError, StartupError
 from kernelserve.formats.program import Program, leaves
+from kernelserve.formats.uploads import OnnxUpload
 from kernelserve.lowering.cost import ELEMENT_WORK, Limits
 from kernelserve.lowering.plan import Plan
 from kernelserve.messages import Call, Caller, Extent, ModelRun, ModelShapes, Result
@@ -28,9 +31,11 @@ from .cache import PlanCache
 from .execution import Build, Execution, Shared, Warming
 from .key import PlanKey
 from .machine import usable_cpus
-from .models import Models
+from .models import Model
 from .persistence import Persistence, copy_of
 from .programs import BoundProgram
+from .registry import Registry
+from .repository import Repository
 from .scheduler import Scheduler, Task
 
 # Anything larger takes long enough to plan, to bind or to hash that the event loop should not.
@@ -38,13 +43,16 @@ _FEW_STEPS = 16
 _MANY_STEPS = 256
 _MANY_BYTES = 1 << 20
 _LONG_BODY = 64 << 10
+# A new revision is warmed for this many of the shapes that the last one served.
+_RECENT_SHAPES = 8
 
 Request = Call | Program | ModelRun | ModelShapes
 
 
 class Engine:
     def __init__(self, settings: Settings) -> None:
-        budget = Budget(settings)
+        loop = asyncio.get_running_loop()
+        self._budget = budget = Budget(settings)
         try:
             _native.configure(settings.threads or usable_cpus(), budget.idle_bytes)
             self._info = _native.info()
@@ -61,9 +69,20 @@ class Engine:
         )
         self._applied = AppliedWrites(budget.replay_bytes)
         self._scheduler = Scheduler(settings.max_queue, batching=settings.batching)
-        self._models = Models(settings, self._store)
+        # Seconds of Python, which would hold up every call if they took a turn with the kernels.
+        self._loader = Scheduler(settings.max_queue, name="loader")
+        self._builder = Scheduler(settings.max_queue, name="builder")
+        self._models = Registry(settings, self._store, partial(_call_soon, loop, self._forget))
+        self.repository = Repository(
+            settings.models,
+            self._models,
+            self._start_up_limits,
+            self._loader,
+            self._warm_model,
+            self._rebalance,
+        )
         self._builds = WeakValueDictionary[PlanKey, Build]()
-        self._timer: asyncio.Task[None] | None = None
+        self._timers: list[asyncio.Task[None]] = []
         self._persistence = (
             Persistence(settings.data_dir, self._store, self._applied, self._scheduler)
             if settings.data_dir and settings.variables
@@ -80,15 +99,20 @@ class Engine:
     async def start(self, plans: Iterable[Call | Program | ModelShapes]) -> None:
         """Returns when the models' shapes and `plans` are warm."""
         if self._persistence and (seconds := self.settings.checkpoint_interval):
-            self._timer = asyncio.create_task(self._persistence.save_every(seconds))
-        models = self._models.loaded.values()
-        declared = [ModelShapes(model.name, dims) for model in models for dims in model.warmup]
-        for request in (*declared, *plans):
-            await self._warm(request, Caller(), self._start_up_limits)
+            self._timers.append(asyncio.create_task(self._persistence.save_every(seconds)))
+        for model in self._models.served.values():
+            try:
+                await self._warm_model(model)
+            except ServiceError as error:
+                raise error.within(model.name) from None
+        for request in plans:
+            await self._warm(await self._bind_anywhere(request), Caller(), self._start_up_limits)
+        if seconds := self.settings.reload_interval:
+            self._timers.append(asyncio.create_task(self.repository.reload_every(seconds)))
 
     async def close(self) -> None:
-        if self._timer:
-            self._timer.cancel()
+        for timer in self._timers:
+            timer.cancel()
         await self._scheduler.run(Task(lambda: None, Caller(), math.inf), bounded=False)
         if self._persistence:
             await self._persistence.close()
@@ -111,16 +135,20 @@ class Engine:
             seconds += building
         result = await self._scheduler.run(Execution(self._shared, plan, bound, cache, caller))
         result.prepare_us += seconds * 1e6
+        if bound.content:
+            result.revision = bound.content.revision
         return result
 
     async def warm(self, request: Call | Program | ModelShapes, caller: Caller) -> bool:
         """Builds a plan, folds its constants and packs its weights. Says whether it is new."""
-        return await self._warm(request, caller, self._cache.limits)
+        return await self._warm(await self._bind_anywhere(request), caller, self._cache.limits)
 
-    async def upload(self, program: Program, caller: Caller) -> dict[str, Any]:
-        """Stores a program as a model, and describes it."""
-        upload = partial(self._models.upload, program, caller.body_bytes)
-        return (await self._scheduler.run(Task(upload, caller, math.inf))).description
+    async def upload(self, source: Program | OnnxUpload, caller: Caller) -> dict[str, Any]:
+        """Stores a program or an ONNX file as a model, and describes it."""
+        upload = partial(self._models.upload, source, caller.body_bytes, self._cache.limits)
+        # A program takes milliseconds, and must not wait for someone's file.
+        scheduler = self._builder if isinstance(source, Program) else self._loader
+        return (await scheduler.run(Task(upload, caller, math.inf))).description
 
     def model(self, name: str) -> dict[str, Any]:
         return self._models.find(name).description
@@ -182,7 +210,7 @@ class Engine:
         return [stored.describe() for stored in self._store.listed(name)]
 
     def models(self) -> dict[str, dict[str, Any]]:
-        return {name: model.description for name, model in self._models.loaded.items()}
+        return {name: model.description for name, model in self._models.served.items()}
 
     def cache_stats(self) -> dict[str, int]:
         return self._cache.stats()
@@ -211,7 +239,9 @@ class Engine:
         if isinstance(request, Call):
             return Binding(self._store, self.settings).call(request)
         if isinstance(request, Program):
-            program = BoundProgram(request, Binding(self._store, self.settings))
+            program = BoundProgram(
+                request, Binding(self._store, self.settings), self._models.library
+            )
             return program.bind({}, request.outputs)
         model = self._models.find(request.name)
         try:
@@ -219,23 +249,58 @@ class Engine:
         except ServiceError as error:
             raise (error if is_constant(model.name) else error.within(model.name)) from None
 
-    async def _build(self, bound: Bound, caller: Caller, limits: Limits) -> tuple[Plan, float]:
-        """A long program's build takes a turn in the queue, and serves all who wait for it."""
+    async def _bind_anywhere(self, request: Request) -> Bound:
+        if _is_slow_to_bind(request):
+            return await asyncio.to_thread(self._bind, request)
+        return self._bind(request)
+
+    async def _build(
+        self, bound: Bound, caller: Caller, limits: Limits, *, bounded: bool = True
+    ) -> tuple[Plan, float]:
+        """A long build takes a turn in a queue, and serves all who wait for it."""
         build = Build(self._cache, bound, limits)
-        if bound.steps <= _FEW_STEPS:
+        if bound.steps <= _FEW_STEPS and not bound.imported:
             return build.finish()
         build = self._builds.setdefault(bound.key, build)
-        return await self._scheduler.run(Task(build.finish, caller, math.inf))
+        scheduler = self._builder if bound.imported else self._scheduler
+        return await scheduler.run(Task(build.finish, caller, math.inf), bounded=bounded)
 
-    async def _warm(self, request: Request, caller: Caller, limits: Limits) -> bool:
-        if _is_slow_to_bind(request):
-            bound = await asyncio.to_thread(self._bind, request)
-        else:
-            bound = self._bind(request)
+    async def _warm(
+        self, bound: Bound, caller: Caller, limits: Limits, *, bounded: bool = True
+    ) -> bool:
         known = self._cache.find(bound.key)
-        plan = known or (await self._build(bound, caller, limits))[0]
+        plan = known or (await self._build(bound, caller, limits, bounded=bounded))[0]
         await self._scheduler.run(Warming(plan, bound.binding, caller), bounded=False)
         return known is None
+
+    async def _warm_model(self, model: Model) -> None:
+        """Its declared shapes must work. Those of the revision that it replaces may not."""
+        warm = partial(self._warm, caller=Caller(), bounded=False)
+        for dims in model.warmup:
+            bound = model.bind(ModelShapes(model.name, dims))
+            await warm(bound, limits=self._start_up_limits)
+        old = self._models.served.get(model.name, model)
+        keys = [] if old is model else self._cache.keys_of(old.content.revision)
+        for request in model.likely_requests(keys[:_RECENT_SHAPES]):
+            with suppress(ServiceError):
+                await warm(model.bind(request), limits=self._cache.limits)
+
+    async def _rebalance(self) -> None:
+        """Takes the models' weights out of the budget anew."""
+        stats = self._store.stats()
+        variables = stats["max_bytes"] - stats["bytes_for_constants"]
+        limits = self._budget.resettle(self.settings, self._models.weight_bytes, variables)
+        self._store.resize(limits.max_store_bytes)
+        _native.set_pack_limit(limits.pack_bytes)
+        self.settings.max_store_bytes = limits.max_store_bytes
+        self.settings.pack_bytes = limits.pack_bytes
+        await asyncio.to_thread(gc.collect)  # a refused call's traceback may hold an old revision
+
+    def _forget(self, revision: str, weight_bytes: int) -> None:
+        self._cache.drop(revision)
+        self._models.graphs.drop(revision)
+        if weight_bytes > _MANY_BYTES:
+            _native.release_freed_memory()
 
     async def _write_once(
         self, write: Callable[[], dict[str, Any]], caller: Caller, work: int
@@ -246,6 +311,11 @@ class Engine:
             return dict(summary)
 
         return await self._scheduler.run(Task(attempt, caller, work))
+
+
+def _call_soon(loop: asyncio.AbstractEventLoop, *call: Any) -> None:
+    with suppress(RuntimeError):  # the loop has closed
+        loop.call_soon_threadsafe(*call)
 
 
 def _limits(settings: Settings) -> Limits:

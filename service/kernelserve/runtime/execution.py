@@ -15,7 +15,7 @@ from kernelserve.messages import Caller, Result
 from kernelserve.state.idempotency import AppliedWrites
 from kernelserve.state.store import Store, not_found
 
-from . import batching, runs
+from . import batching, reports, runs
 from .binding import Binding, Bound
 from .cache import PlanCache
 from .scheduler import Job
@@ -81,14 +81,15 @@ class Execution(Job[Result]):
 
     def run(self, stop: Cancellation | None) -> Result:
         plan, binding = self._plan, self._binding
+        report = reports.chosen(self.caller.profile, self._bound.imported)
         if not binding.variables:
-            return runs.run(plan, binding, self._cache, stop)
+            return runs.run(plan, binding, self._cache, stop, report)
 
         # The first attempt may have had its turn while this retry waited.
         if plan.writes and (replayed := self._shared.applied.replay(self.caller)):
             return replayed
         _read_variables(binding)
-        result = runs.run(plan, binding, self._cache, stop)
+        result = runs.run(plan, binding, self._cache, stop, report)
         for variable in {binding.variables[feed] for feed in plan.writes}:
             self._shared.store.note_write(variable)
         self._stamp(result)
@@ -98,6 +99,8 @@ class Execution(Job[Result]):
         return result
 
     def batch_key(self) -> Hashable | None:
+        if self.caller.profile:
+            return None
         if not hasattr(self, "_share"):
             self._share = batching.share_of(self._plan, self._bound, self._cache)
         return self._share and self._share.key

@@ -18,6 +18,10 @@ class CallKey(NamedTuple):
     step: BoundStep
     feeds: tuple[Feed, ...]
 
+    @property
+    def revisions(self) -> tuple[str, ...]:
+        return ()
+
 
 class ProgramKey(NamedTuple):
     steps: bytes  # their digest, so that a stored program is found without walking them
@@ -26,6 +30,17 @@ class ProgramKey(NamedTuple):
     outputs: tuple[str, ...]
     dims: tuple[tuple[str, int], ...]
     constants: tuple[int, ...]  # the feeds that are resident constants, if any step can fold
+    revisions: tuple[str, ...]  # its own if it is saved, and those of the models that it runs
+    values: tuple[bytes, ...]  # digests of the inputs that decide those models' shapes
 
 
-PlanKey: TypeAlias = CallKey | ProgramKey
+class ModelKey(NamedTuple):
+    """An ONNX model's revision stands for all its nodes and weights."""
+
+    revisions: tuple[str]
+    feeds: tuple[Feed, ...]
+    outputs: tuple[str, ...]
+    values: tuple[bytes, ...]
+
+
+PlanKey: TypeAlias = CallKey | ProgramKey | ModelKey

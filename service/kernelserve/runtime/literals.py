@@ -8,7 +8,7 @@ from typing import Any
 
 from kernelserve.errors import ServiceError
 from kernelserve.ir.schema import Schema
-from kernelserve.wire import Tensor, WireError, read_tensor
+from kernelserve.wire import Tensor, WireError, from_array, read_tensor, to_array
 
 
 def whole_dtype(schema: Schema, role: str, attrs: Mapping[str, Any]) -> str | None:
@@ -31,6 +31,11 @@ def read(value: Any, whole: str | None) -> Tensor:
         with suppress(ServiceError):
             return read_as(value, whole)
     return read_as(value, "float32")
+
+
+def widened(tensor: Tensor, dtype: str) -> Tensor:
+    """A few int32 as the int64 that they stand for."""
+    return tensor if tensor.dtype == dtype else from_array(to_array(tensor).astype(dtype))
 
 
 def read_as(value: Any, dtype: str) -> Tensor:

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Set
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
 from kernelserve.errors import ServiceError
-from kernelserve.formats.program import Declared, Program, Step
+from kernelserve.formats.program import RUN_MODEL, Program, Step
 from kernelserve.formats.steps import (
     BoundStep,
     Fed,
+    Inline,
     Name,
     Source,
     Unnamed,
@@ -21,25 +22,44 @@ from kernelserve.formats.steps import (
     step_name,
 )
 from kernelserve.ir import sizes
+from kernelserve.ir.graph import Graph
 from kernelserve.ir.types import TensorType
 from kernelserve.lowering.planner import Prepared
 from kernelserve.ops import OPERATORS, find_operator
+from kernelserve.passes import Runnable, prepared
 from kernelserve.passes.fold import find_folds
 from kernelserve.passes.prune import prune
 from kernelserve.wire import Ref, Sparse, Tensor, TensorSpec, brief
 
-from . import literals
+from . import literals, ports
 from .binding import Binding, Bound
+from .composing import Composition, Library, Part, model_step
+from .graphs import Graphs
 from .key import ProgramKey
 
 # A longer value that is written in a step is not folded, since each call would compare all of it.
 _LONGEST_FOLDED_LITERAL = 64 << 10
 
 
+class _Call(NamedTuple):
+    """What a call's graph is made from, beyond its key."""
+
+    binding: Binding
+    models: Mapping[int, Inline]
+    literals: Set[int]
+
+
 class BoundProgram:
     """`binding` holds the values that are written in the steps, and those that `fixed` names."""
 
-    def __init__(self, program: Program, binding: Binding, fixed: Mapping[str, int] = {}) -> None:
+    def __init__(
+        self,
+        program: Program,
+        binding: Binding,
+        library: Library,
+        fixed: Mapping[str, int] = {},
+        revision: str | None = None,
+    ) -> None:
         if len(program.steps) > (most := binding.settings.max_steps):
             message = f"the program has {len(program.steps)} steps, and max_steps is {most}"
             raise ServiceError("too_large", message)
@@ -48,59 +68,38 @@ class BoundProgram:
         self.signature = program.signature
         self.outputs = program.outputs
         self.binding = binding
+        self._library = library
         self._fixed = fixed
+        self._revisions = (revision,) if revision else ()
         self._unnamed: dict[Unnamed, Any] = {}
         self.steps = tuple(self._step(index, step) for index, step in enumerate(program.steps))
+        self._model_steps = [n for n, step in enumerate(self.steps) if step.op == RUN_MODEL]
         self._digest = hashlib.sha256(msgspec.msgpack.encode(self.steps)).digest()
-        self._prepared: dict[object, Prepared] = {}
+        # A graph that holds a model's weights must be where the model's end can reach it.
+        self._graphs = library.graphs if self._model_steps else Graphs[Runnable](1)
         # What a call gets for the inputs that it does not give itself.
         self.defaults = dict(sorted(program.inputs.items()))
 
     def bind(self, inputs: Mapping[str, Any], outputs: Sequence[str]) -> Bound:
-        binding, values = self.binding.copy(), {**self.defaults, **inputs}
-        fed: dict[Name, Fed] = dict(self._fixed.items())
-        name: Name
-        try:
-            for name in sorted(values):
-                value = values[name]
-                is_ref = type(value) is Ref
-                fed[name] = binding.resident(value) if is_ref else self._input(binding, name, value)
-            for name, value in self._unnamed.items():
-                fed[name] = self._input(binding, name, value)
-        except ServiceError as error:
-            place = f"input {brief(name)}" if isinstance(name, str) else name.place
-            raise error.within(place) from None
-        binding.check_found()
+        key, call, whole = self._bind(inputs, outputs)
+        prepare = partial(self._prepare, key, call)
+        return Bound(call.binding, key, dict(key.dims), whole.steps, prepare, whole.imported)
 
-        dims: dict[str, int] = {}
-        for name, declared in self.signature.items():
-            if name not in fed:
-                message = f"the input {brief(name)} is required: {declared}"
-                raise ServiceError("missing_input", message)
-            _match(name, declared, *binding.form(fed[name]), dims)
-        key = ProgramKey(
-            self._digest,
-            tuple(binding.feeds),
-            tuple(fed.items()),
-            tuple(outputs),
-            tuple(dims.items()),
-            tuple(binding.constants) if self._can_fold(fed, binding) else (),
-        )
-        return Bound(binding, key, dims, len(self.steps), partial(self._prepare, key, binding))
+    def graph_for_any_size(self, inputs: Mapping[str, Any]) -> Graph:
+        key, call, _ = self._bind(inputs, self.outputs)
+        return self._for_any_size(key, call).prepared.graph
 
-    def prepare_for_any_size(self, key: ProgramKey, binding: Binding) -> Prepared:
-        """The graph whose declared inputs have symbolic sizes. The latest one is kept."""
-        feeds, dims = binding.types(), {name: sizes.named(name) for name, _ in key.dims}
-        for name, fed in key.inputs:
-            if isinstance(name, str) and isinstance(fed, int) and name in self.signature:
-                given = self.signature[name].shape
-                shape = tuple(dims[size] if isinstance(size, str) else size for size in given)
-                feeds[fed] = TensorType(feeds[fed].dtype, shape)
-        memo = (*feeds, key.inputs, key.outputs, key.constants)
-        if (prepared := self._prepared.get(memo)) is None:
-            prepared = self._passes(key, feeds, dims)
-            self._prepared = {memo: prepared}
-        return prepared
+    def join(
+        self, whole: Composition, given: Mapping[str, Fed | None]
+    ) -> tuple[int, dict[Name, Fed], dict[int, Inline]]:
+        """Binds this as a step of another program, which gives some of its inputs. Returns where
+        its own feeds start, its other inputs, and its models."""
+        offset, parts = whole.binding.extend(self.binding), self._find_models()
+        whole.steps += len(self.steps)
+        whole.literals.update(offset + feed for feed in self._literals)
+        defaults = {name: value for name, value in self.defaults.items() if name not in given}
+        fed = self._feed(whole.binding, defaults, parts, offset)
+        return offset, fed, self._enter(whole, parts, {**fed, **given})
 
     def own_values(self) -> list[Any]:
         """Those that every call binds anew."""
@@ -112,28 +111,127 @@ class BoundProgram:
         read = (name for step in self.steps for name in _names(step) if isinstance(name, str))
         return [name for name in dict.fromkeys(read) if name not in known]
 
-    def _prepare(self, key: ProgramKey, binding: Binding) -> Prepared:
+    def _bind(
+        self, inputs: Mapping[str, Any], outputs: Sequence[str]
+    ) -> tuple[ProgramKey, _Call, Composition]:
+        binding, parts = self.binding.copy(), self._find_models()
+        fed = self._feed(binding, {**self.defaults, **inputs}, parts, 0)
+        binding.check_found()
+
+        dims: dict[str, int] = {}
+        for name, declared in self.signature.items():
+            if name not in fed:
+                message = f"the input {brief(name)} is required: {declared}"
+                raise ServiceError("missing_input", message)
+            ports.match(name, declared, *binding.form(fed[name]), dims)
+        whole = Composition(binding, len(self.steps))
+        if models := self._enter(whole, parts, fed):
+            binding.check_found()
+        key = ProgramKey(
+            self._digest,
+            tuple(binding.feeds),
+            tuple(fed.items()),
+            tuple(outputs),
+            tuple(dims.items()),
+            tuple(binding.constants) if models or self._can_fold(fed, binding) else (),
+            (*self._revisions, *whole.revisions),
+            tuple(whole.values),
+        )
+        return key, _Call(binding, models, whole.literals), whole
+
+    def _feed(
+        self, binding: Binding, values: Mapping[str, Any], parts: Mapping[int, Part], offset: int
+    ) -> dict[Name, Fed]:
+        fed: dict[Name, Fed] = {name: offset + feed for name, feed in self._fixed.items()}
+        dtypes = {
+            source: dtype
+            for index, part in parts.items()
+            for role, (source,) in self.steps[index].inputs
+            if (dtype := part.dtype_of(role))
+        }
+        name: Name
         try:
-            return self.prepare_for_any_size(key, binding)
+            for name in sorted(values):
+                if type(value := values[name]) is Ref:
+                    fed[name] = binding.resident(value)
+                else:
+                    fed[name] = self._input(binding, name, value, dtypes.get(name))
+            for name, value in self._unnamed.items():
+                fed[name] = self._input(binding, name, value, dtypes.get(name))
+        except ServiceError as error:
+            place = f"input {brief(name)}" if isinstance(name, str) else name.place
+            raise error.within(place) from None
+        return fed
+
+    def _find_models(self) -> dict[int, Part]:
+        """On each call, since a name may have passed to another revision."""
+        parts = {}
+        for index in self._model_steps:
+            try:
+                parts[index] = self._library.find(str(dict(self.steps[index].attrs)["model"]))
+            except ServiceError as error:
+                raise error.within(step_name(index, RUN_MODEL)) from None
+        return parts
+
+    def _enter(
+        self, whole: Composition, parts: Mapping[int, Part], fed: Mapping[Any, Fed | None]
+    ) -> dict[int, Inline]:
+        models = {}
+        for index, part in parts.items():
+            given = {role: fed.get(source) for role, (source,) in self.steps[index].inputs}
+            try:
+                models[index] = whole.add(part, given)
+            except ServiceError as error:
+                raise error.within(step_name(index, RUN_MODEL)) from None
+        return models
+
+    def _prepare(self, key: ProgramKey, call: _Call) -> Runnable:
+        try:
+            return self._for_any_size(key, call)
         except ServiceError:
             if not key.dims:
                 raise
-        return self._passes(key, binding.types(), dict(key.dims))  # to name this call's sizes
+        # A model may need this call's sizes, and an error should name them.
+        return self._passes(key, call, call.binding.types(), dict(key.dims))
+
+    def _for_any_size(self, key: ProgramKey, call: _Call) -> Runnable:
+        """The graph whose declared inputs have symbolic sizes."""
+        feeds, dims = call.binding.types(), {name: sizes.named(name) for name, _ in key.dims}
+        for name, fed in key.inputs:
+            if isinstance(name, str) and isinstance(fed, int) and name in self.signature:
+                given = self.signature[name].shape
+                shape = tuple(dims[size] if isinstance(size, str) else size for size in given)
+                feeds[fed] = TensorType(feeds[fed].dtype, shape)
+        memo = (key._replace(feeds=(), dims=()), *feeds, *dims)
+        return self._graphs.get(memo, partial(self._passes, key, call, feeds, dims), key.revisions)
 
     def _passes(
-        self, key: ProgramKey, feeds: Sequence[TensorType], dims: Mapping[str, sizes.Size]
-    ) -> Prepared:
-        source = program_graph(self.steps, feeds, dict(key.inputs), key.outputs, dims)
-        graph, resident = prune(source), set(key.constants)
+        self,
+        key: ProgramKey,
+        call: _Call,
+        feeds: Sequence[TensorType],
+        dims: Mapping[str, sizes.Size],
+    ) -> Runnable:
+        source = program_graph(self.steps, feeds, dict(key.inputs), key.outputs, dims, call.models)
+        runnable = prepared(source)
+        source = runnable.prepared.graph
+        graph, resident, own = prune(source), set(key.constants), self._literals | call.literals
         constants = {value for value, held in graph.inputs.items() if held[0] in resident}
-        written = {value for value, held in graph.inputs.items() if held[0] in self._literals}
-        return Prepared(source, graph, find_folds(graph, constants, written), "outputs")
+        written = {value for value, held in graph.inputs.items() if held[0] in own}
+        folds = find_folds(graph, constants, written)
+        return runnable._replace(prepared=Prepared(source, graph, folds, "outputs"))
 
     def _step(self, index: int, step: Step) -> BoundStep:
+        place = step_name(index, step.op)
         try:
+            if step.op == RUN_MODEL:
+                names = {
+                    role: value if type(value) is str else self._named(value, f"{place}: {role}")
+                    for role, value in step.inputs.items()
+                }
+                return model_step(names, step.attrs, step.outputs)
             operator, inputs = find_operator(step.op), step.inputs
             if not all(type(value) is str for value in inputs.values()):
-                place = step_name(index, step.op)
                 inputs = {
                     role: self._set_apart(value, f"{place}: {role}")
                     for role, value in inputs.items()
@@ -141,22 +239,28 @@ class BoundProgram:
             outputs = tuple(sorted(step.outputs.items()))
             return self.binding.step(operator, inputs, step.attrs, outputs)
         except ServiceError as error:
-            raise error.within(step_name(index, step.op)) from None
+            raise error.within(place) from None
+
+    def _named(self, value: Any, place: str) -> Unnamed:
+        self._unnamed[Unnamed(place)] = value
+        return Unnamed(place)
 
     def _set_apart(self, value: Any, place: str) -> Any:
         """Takes out what may be another tensor by the next call, or gone."""
         if type(value) in (Ref, Sparse):
-            self._unnamed[Unnamed(place)] = value
-            return Unnamed(place)
+            return self._named(value, place)
         if type(value) is list and not {Ref, Sparse}.isdisjoint(map(type, value)):
             return [self._set_apart(each, f"{place}[{n}]") for n, each in enumerate(value)]
         return value
 
-    def _input(self, binding: Binding, name: Name, value: Any) -> Fed:
+    def _input(self, binding: Binding, name: Name, value: Any, dtype: str | None) -> Fed:
+        """`dtype` is what a model that reads the value declares."""
         if type(value) in (Tensor, TensorSpec, Ref):
             return binding.value(value)
-        if type(value) is not Sparse and isinstance(name, str) and name in self.signature:
-            return binding.value(literals.read_as(value, self.signature[name].dtype))
+        if isinstance(name, str) and name in self.signature:
+            dtype = self.signature[name].dtype
+        if dtype and type(value) is not Sparse:
+            return binding.value(literals.read_as(value, dtype))
         return binding.value(value, self._whole_dtypes.get(name))
 
     def _can_fold(self, fed: Mapping[Name, Fed], binding: Binding) -> bool:
@@ -191,6 +295,8 @@ class BoundProgram:
         dtypes: dict[Source, str | None] = {}
         indices: dict[Source, str | None] = {}
         for step in self.steps:
+            if step.op == RUN_MODEL:
+                continue
             operator, attrs = OPERATORS[step.op], dict(step.attrs)
             for role, sources in step.inputs:
                 whole = literals.whole_dtype(operator, role, attrs)
@@ -204,24 +310,4 @@ class BoundProgram:
 def _names(step: BoundStep) -> Iterator[Name]:
     return (
         each for _, sources in step.inputs for each in sources if isinstance(each, str | Unnamed)
-    )
-
-
-def _match(
-    name: str, declared: Declared, dtype: str, shape: tuple[int, ...], dims: dict[str, int]
-) -> None:
-    """Checks an input against its declaration, and notes in `dims` the sizes that it gives."""
-    known = {entry: dims[entry] for entry in declared.shape if entry in dims}
-    if dtype == declared.dtype and len(shape) == len(declared.shape):
-        expected = tuple(
-            dims.setdefault(entry, size) if isinstance(entry, str) else entry
-            for entry, size in zip(declared.shape, shape, strict=True)
-        )
-        if expected == shape:
-            return
-    given = ", ".join(f"{entry} = {size}" for entry, size in known.items())
-    raise ServiceError(
-        "shape_mismatch" if dtype == declared.dtype else "dtype_mismatch",
-        f"the input {brief(name)} must be {declared}{given and f' with {given}'}, "
-        f"but is {dtype} {list(shape)}",
     )

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from itertools import repeat
 
 from kernelserve import _native
 from kernelserve.errors import ServiceError
@@ -12,10 +11,11 @@ from kernelserve.ir.operator import not_a_variable
 from kernelserve.lowering.cost import Limits
 from kernelserve.lowering.plan import Plan
 from kernelserve.lowering.slots import Slot, SparseSlots
-from kernelserve.messages import Extent, KernelReport, Result
+from kernelserve.messages import Extent, Result
 from kernelserve.wire import ITEM_SIZES, Sparse, Tensor
 
 from .binding import Binding
+from .reports import Report, by_step
 
 
 def admit(plan: Plan, binding: Binding, limits: Limits) -> int:
@@ -50,14 +50,20 @@ def prepare(plan: Plan, binding: Binding, stop: _native.Cancellation | None) -> 
         raise _refusal(plan, failure) from None
 
 
-def run(plan: Plan, binding: Binding, cache: str, stop: _native.Cancellation | None) -> Result:
+def run(
+    plan: Plan,
+    binding: Binding,
+    cache: str,
+    stop: _native.Cancellation | None,
+    report: Report = by_step,
+) -> Result:
     try:
         buffers, impls, times, packing_us = plan.executable.run(
             [*binding.buffers, *plan.numbers], stop
         )
     except (_native.StepFailed, MemoryError) as failure:
         raise _refusal(plan, failure) from None
-    kernels = list(map(KernelReport, plan.ops, impls.split("\n"), repeat(cache), times))
+    kernels = report(plan, binding, impls, times, cache)
     return Result(outputs(plan, buffers, binding), kernels, {}, packing_us, sum(times))
 
 
@@ -71,18 +77,12 @@ def outputs(plan: Plan, buffers: list[memoryview], binding: Binding) -> dict[str
             values = Tensor(output.dtype, (count, *output.shape[1:]), next(remaining))
             results[name] = Sparse(Tensor(output.rows.dtype, (count,), rows), values, output.height)
         else:
-            results[name] = Tensor(output.dtype, _shape_in(binding, output), next(remaining))
+            results[name] = Tensor(output.dtype, binding.shape_of(output), next(remaining))
     return results
 
 
 def bytes_in(binding: Binding, output: Slot) -> int:
-    return math.prod(_shape_in(binding, output)) * ITEM_SIZES[output.dtype]
-
-
-def _shape_in(binding: Binding, output: Slot) -> tuple[int, ...]:
-    if output.rows is None:
-        return output.shape
-    return (sizes.evaluate(output.rows, binding.row_sizes()), *output.shape[1:])
+    return math.prod(binding.shape_of(output)) * ITEM_SIZES[output.dtype]
 
 
 def _refusal(plan: Plan, failure: Exception) -> ServiceError:

@@ -72,7 +72,7 @@ class Task(Job[T]):
 
 
 class Scheduler:
-    def __init__(self, max_queue: int, *, batching: bool) -> None:
+    def __init__(self, max_queue: int, *, batching: bool = False, name: str = "compute") -> None:
         self.failed_merges = 0
         self._max_queue = max_queue
         self._batching = batching
@@ -84,7 +84,7 @@ class Scheduler:
         self._watching = False
         self._unfinished = 0  # jobs handed to the compute thread
         self._arriving = 0  # short jobs that are looking for company
-        threading.Thread(target=self._serve, name="compute", daemon=True).start()
+        threading.Thread(target=self._serve, name=name, daemon=True).start()
 
     @property
     def depth(self) -> int:

@@ -33,20 +33,28 @@ _log = logging.getLogger(__name__)
 
 def serve(settings: Settings) -> None:
     """Serve until SIGTERM or SIGINT."""
-    with logging_to_stderr(settings), _logging_hangups(), contextlib.ExitStack() as stack:
+    with logging_to_stderr(settings), _noting_hangups() as hangup, contextlib.ExitStack() as stack:
         tls = sockets.tls_context(settings)
         plans = read_warmup_file(settings, settings.warmup) if settings.warmup else []
         tcp = stack.enter_context(sockets.bind_tcp(settings))
         unix = stack.enter_context(sockets.bind_unix(settings.uds)) if settings.uds else None
-        uvloop.run(_run(settings, plans, tcp, unix, tls))
+        uvloop.run(_run(settings, plans, tcp, unix, tls, hangup))
 
 
 @contextlib.contextmanager
-def _logging_hangups() -> Iterator[None]:
+def _noting_hangups() -> Iterator[asyncio.Event]:
     """Not through the event loop, which puts the fatal default back when it closes."""
-    previous = signal.signal(signal.SIGHUP, lambda *_: _log.info("ignoring SIGHUP"))
+    hangup = asyncio.Event()
+
+    def note(*_: object) -> None:
+        try:
+            asyncio.get_running_loop().call_soon_threadsafe(hangup.set)
+        except RuntimeError:  # no loop runs, so nothing waits yet
+            hangup.set()
+
+    previous = signal.signal(signal.SIGHUP, note)
     try:
-        yield
+        yield hangup
     finally:
         signal.signal(signal.SIGHUP, previous)
 
@@ -57,6 +65,7 @@ async def _run(
     tcp: socket.socket,
     unix: socket.socket | None,
     tls: ssl.SSLContext | None,
+    hangup: asyncio.Event,
 ) -> None:
     stop = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
@@ -78,8 +87,10 @@ async def _run(
     await asyncio.wait([warming], timeout=0.05)  # with little to warm, no caller sees "starting"
     serving = asyncio.create_task(server.serve(sockets=[]))
     serving.add_done_callback(lambda _: stop.set())
+    reloading = asyncio.create_task(_reload_on(hangup, service, warming))
 
     await stop.wait()
+    reloading.cancel()
     warming.cancel()
     try:
         await _drain(service, stop)
@@ -107,6 +118,19 @@ async def _warm_up(service: Service, plans: list[Warmup], stop: asyncio.Event) -
         raise
     service.phase = Phase.READY
     _log.info("ready to serve")
+
+
+async def _reload_on(hangup: asyncio.Event, service: Service, warming: asyncio.Task[None]) -> None:
+    await asyncio.wait([warming])
+    while await hangup.wait():
+        hangup.clear()
+        try:
+            changes = await service.engine.repository.reload()
+            _log.info("reloaded on SIGHUP", extra={"fields": changes})
+        except ServiceError as error:
+            _log.error("the reload on SIGHUP failed", extra={"fields": {"error": error.message}})
+        except Exception:
+            _log.exception("the reload on SIGHUP failed")
 
 
 async def _drain(service: Service, hurry: asyncio.Event) -> None:

@@ -177,6 +177,12 @@ class Store:
             self._variable_bytes += _cost(variable)
         return variable
 
+    def resize(self, max_bytes: int) -> None:
+        """Variables stay, even if they no longer fit."""
+        with self._lock:
+            self.max_bytes = max(max_bytes, self._variable_bytes)
+            self._make_room(0)
+
     def note_write(self, variable: Variable) -> None:
         variable.version += 1
         self.writes += 1

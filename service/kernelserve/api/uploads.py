@@ -1,0 +1,83 @@
+"""Models that arrive in a request: by themselves, or along with the call that needs them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeVar
+
+from kernelserve.errors import ServiceError
+from kernelserve.formats.program import Program
+from kernelserve.formats.requests import invalid
+from kernelserve.formats.uploads import OnnxUpload, read_attached, read_upload
+from kernelserve.messages import Caller
+from kernelserve.wire import brief
+
+from . import encoding
+from .request import Reply, Request
+
+T = TypeVar("T")
+
+_FILE_TYPES = (b"application/octet-stream", b"application/x-protobuf", b"application/onnx")
+# What may come before a JSON object's brace, in any of its encodings.
+_BEFORE_JSON = b" \t\r\n\0\xef\xbb\xbf\xfe\xff"
+_DEFAULT_OPTIONS = {"precision": "float32", "skip_padding": ""}
+
+
+async def upload_model(request: Request) -> Reply:
+    _check_options(request)
+    source = await _read_source(request)
+    return request.reply(await request.service.engine.upload(source, request.caller()))
+
+
+async def read_with_models(request: Request, read: Callable[[Any], T]) -> tuple[T, Caller]:
+    """Reads a call, with the two keys that any may have. It stores the models that came along."""
+
+    def read_all(document: Any) -> tuple[T, Any, list[Program | OnnxUpload]]:
+        if type(document) is not dict:
+            return read(document), None, []
+        profile, models = document.pop("profile", None), document.pop("models", None)
+        if profile is not None and type(profile) is not bool:
+            raise invalid(f"profile must be true or false, but is {brief(profile)}")
+        attached = [] if models is None else read_attached(request.service.settings, models)
+        return read(document), profile, attached
+
+    work, profile, attached = await request.read(read_all)
+    caller = request.caller()
+    caller.profile = profile
+    for source in attached:
+        await request.service.engine.upload(source, caller)
+    return work, caller
+
+
+def _check_options(request: Request) -> None:
+    for name, value in request.query_params.multi_items():
+        if name not in _DEFAULT_OPTIONS:
+            raise invalid(f"an upload has no option {brief(name)}")
+        if value not in ("", _DEFAULT_OPTIONS[name]):
+            raise invalid(
+                f"{name} is {brief(value)}, but this release runs a model only as its file says"
+            )
+
+
+async def _read_source(request: Request) -> Program | OnnxUpload:
+    settings = request.service.settings
+    label = encoding.media_type(request.raw_headers.get(b"content-type", b""))
+    if label not in _FILE_TYPES and request.sent_as is None:
+        raise ServiceError(
+            "unsupported_media_type",
+            "Content-Type must be application/octet-stream for an ONNX file, and otherwise "
+            f"application/msgpack or application/json, but is {label[:80].decode('latin-1')!r}",
+        )
+    try:
+        body = await request.body()
+    except ServiceError as error:
+        if error.code != "too_large":
+            raise
+        message = f"{error.message}. Raise that limit, or give the server this model with --models."
+        raise ServiceError(error.code, message) from None
+    # curl labels `--data-binary @model.onnx` as it does `-d '{...}'`.
+    is_json = bytes(body[:4096]).lstrip(_BEFORE_JSON).startswith(b"{")
+    if request.sent_as is None or (label in encoding.UNTYPED and not is_json):
+        return OnnxUpload(body)
+    return await encoding.decode(body, request.sent_as, settings, partial(read_upload, settings))

@@ -1,0 +1,75 @@
+"""Models as steps of a program: what one call gathers about all the models that it uses."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, Protocol
+
+from kernelserve.errors import ServiceError
+from kernelserve.formats.program import RUN_MODEL
+from kernelserve.formats.requests import read_fields
+from kernelserve.formats.steps import BoundStep, Fed, Inline
+from kernelserve.passes import Runnable
+from kernelserve.wire import brief
+
+from .binding import Binding
+from .graphs import Graphs
+
+_DEEPEST = 8
+
+
+class Part(Protocol):
+    """A model, as the program that calls it sees it."""
+
+    revision: str
+
+    def dtype_of(self, name: str) -> str | None:
+        """Of an input, if it is declared."""
+
+    def enter(self, composition: Composition, given: Mapping[str, Fed | None]) -> Inline:
+        """Binds what it needs in this call. `given` has None for an input that is computed."""
+
+
+class Library(NamedTuple):
+    """Where a program finds its models, and keeps the graphs that hold their weights."""
+
+    find: Callable[[str], Part]
+    graphs: Graphs[Runnable]
+
+
+class Composition:
+    def __init__(self, binding: Binding, steps: int) -> None:
+        self.binding = binding
+        self.steps = steps
+        self.revisions: list[str] = []
+        self.values: list[bytes] = []  # digests of the inputs that decide shapes
+        self.literals: set[int] = set()  # feeds that are written in the models' own steps
+        self.imported = False
+        self._depth = 0
+
+    def add(self, part: Part, given: Mapping[str, Fed | None]) -> Inline:
+        if self._depth == _DEEPEST:
+            raise ServiceError("too_large", f"models may be nested only {_DEEPEST} deep")
+        self.revisions.append(part.revision)
+        self._depth += 1
+        inline = part.enter(self, given)
+        self._depth -= 1
+        check_steps(self.steps, self.binding.settings.max_steps)
+        return inline
+
+
+def check_steps(steps: int, most: int) -> None:
+    if steps > most:
+        message = f"with its models' own, the program has {steps} steps, and max_steps is {most}"
+        raise ServiceError("too_large", message)
+
+
+def model_step(
+    inputs: Mapping[str, Any], attrs: Mapping[str, Any], outputs: Mapping[str, str]
+) -> BoundStep:
+    """`inputs` are names, since only a call knows the model, and so the dtypes to read them as."""
+    if type(name := read_fields(attrs, ["model"], "attrs").get("model")) is not str:
+        message = f"the attribute model must be a model's name, but is {brief(name)}"
+        raise ServiceError("invalid_attribute", message)
+    sources = tuple((role, (source,)) for role, source in sorted(inputs.items()))
+    return BoundStep(RUN_MODEL, sources, (("model", name),), tuple(sorted(outputs.items())))
