@@ -105,11 +105,17 @@ class Bench(ExitStack):
         return jobs
 
     def tuned(
-        self, variants: str, job: object, wanted: np.ndarray, worker: Worker, *servers: Process
+        self,
+        variants: str,
+        job: object,
+        wanted: np.ndarray,
+        worker: Worker,
+        *servers: Process,
+        check: reference.Check = reference.check,
     ) -> Contender | None:
         """A peer in its fastest set-up, or None if it cannot do the job."""
         with self.alone(worker, *servers):
-            best = worker.tune(variants, job, wanted, self.scaled(TRIAL_SECONDS))
+            best = worker.tune(variants, job, wanted, self.scaled(TRIAL_SECONDS), check)
         return Contender(worker.sample, (worker, *servers)) if best else None
 
     def compare(

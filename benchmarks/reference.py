@@ -10,6 +10,9 @@ from benchmarks.cases import Arrays
 # Relative and absolute. One rounding to bfloat16 can be out by 2**-8.
 TOLERANCES = {"float32": 1e-4, "bfloat16": 2**-7, "int8": 0.0, "int64": 0.0}
 
+# Raises WrongAnswerError, given a contender's name, its answer and the right one.
+Check = Callable[[str, Any, np.ndarray], None]
+
 
 class WrongAnswerError(Exception):
     """A contender's numbers differ from the reference."""
@@ -66,9 +69,12 @@ def expected(op: str, arrays: Arrays, **attrs: Any) -> np.ndarray:
 
 
 def check(who: str, actual: Any, wanted: np.ndarray, dtype: str = "float32") -> None:
+    check_within(TOLERANCES[dtype] * (1 + np.abs(wanted)), who, actual, wanted)
+
+
+def check_within(allowed: float | np.ndarray, who: str, actual: Any, wanted: np.ndarray) -> None:
     actual = np.asarray(actual).astype(np.float64)
     if actual.shape != wanted.shape:
         raise WrongAnswerError(f"{who}: the shape is {actual.shape}, not {wanted.shape}")
-    tolerance = TOLERANCES[dtype]
-    if not np.allclose(actual, wanted, rtol=tolerance, atol=tolerance):
+    if not np.all(np.abs(actual - wanted) <= allowed):
         raise WrongAnswerError(f"{who}: out by up to {np.abs(actual - wanted).max():.3g}")

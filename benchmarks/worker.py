@@ -35,9 +35,16 @@ class Worker(Process):
         """Calls "module:function" over there."""
         return self._ask("call", function, *args)
 
-    def tune(self, variants: str, job: Any, wanted: np.ndarray, seconds: float) -> str | None:
+    def tune(
+        self,
+        variants: str,
+        job: Any,
+        wanted: np.ndarray,
+        seconds: float,
+        check: reference.Check = reference.check,
+    ) -> str | None:
         """Checks and times each of `variants(job)`, keeps the fastest and returns its name."""
-        return self._ask("tune", variants, job, wanted, seconds)
+        return self._ask("tune", variants, job, wanted, seconds, check)
 
     def sample(self, seconds: float, pause: float = 0) -> list[float]:
         """Times the variant that was kept, sleeping for `pause` seconds before each call."""
@@ -60,14 +67,16 @@ class _FarEnd:
     def call(self, function: str, *args: Any) -> Any:
         return pkgutil.resolve_name(function)(*args)
 
-    def tune(self, function: str, job: Any, wanted: np.ndarray, seconds: float) -> str | None:
+    def tune(
+        self, function: str, job: Any, wanted: np.ndarray, seconds: float, check: reference.Check
+    ) -> str | None:
         # One variant lives at a time, since each may have a pool of spinning threads.
         self._fastest = None
         variants: Variants = self.call(function, job)
 
         def trial(name: str) -> float:
             timed = variants[name]()
-            reference.check(f"{function} ({name})", timed()[1], wanted)
+            check(f"{function} ({name})", timed()[1], wanted)
             return statistics.median(sample(timed, seconds))
 
         if not variants:

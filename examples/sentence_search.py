@@ -3,18 +3,17 @@
 python examples/sentence_search.py ["a question of your own" ...]
 """
 
-import tempfile
-from pathlib import Path
-
 import numpy as np
 import torch
 from common import check, command_line, connect
-from minilm.convert import REPOSITORY, build_program, save_model
+from huggingface_hub import hf_hub_download
 from transformers import AutoModel, AutoTokenizer
 
-from kernelserve_client import Client, Result
+from kernelserve_client import Model, Program
 
-MODEL = "minilm"
+ONNX_FILE = "Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"
+REPOSITORY = "sentence-transformers/all-MiniLM-L6-v2"  # the tokenizer, and the model to check with
+INPUTS = "input_ids", "attention_mask", "token_type_ids"
 TOLERANCE = 1e-4
 
 SENTENCES = [
@@ -36,11 +35,17 @@ QUESTIONS = {
 }
 
 
-def embed(ks: Client, tokens: dict[str, np.ndarray]) -> Result:
-    if any(model["name"] == MODEL for model in ks.models()):
-        return ks.run_model(MODEL, tokens)
-    print(f"{ks.url} has no model {MODEL!r}, so the same steps are sent as a program.")
-    return ks.run(build_program(), tokens)
+def with_pooling(encoder: Model) -> Program:
+    """The ONNX file stops at the tokens' states. This makes a unit vector of each sentence's."""
+    p = Program()
+    inputs = {name: p.input(name, "int64", ["batch", "seq"]) for name in INPUTS}
+    states = p.run_model(encoder, inputs).last_hidden_state
+    mask = p.reshape(inputs["attention_mask"], shape=["batch", "seq", 1])
+    # A sum will do for the mean, since its length is about to be divided out.
+    total = p.reduce_sum(p.multiply(states, mask), axis=1)
+    length = p.sqrt(p.reduce_sum(p.multiply(total, total), axis=1, keepdims=True))
+    p.output(embedding=p.divide(total, length))
+    return p
 
 
 @torch.no_grad()
@@ -59,17 +64,15 @@ def main() -> None:
 
     tokenizer = AutoTokenizer.from_pretrained(REPOSITORY)
     batch = tokenizer(SENTENCES + questions, padding=True, truncation=True, max_length=256)
-    tokens = {name: np.array(batch[name], np.int64) for name in ("input_ids", "attention_mask")}
+    tokens = {name: np.array(batch[name], np.int64) for name in INPUTS}
 
-    with tempfile.TemporaryDirectory() as models:
-        if not arguments.url:
-            save_model(Path(models, MODEL))
-        with connect(arguments.url, "--models", models) as ks:
-            result = embed(ks, tokens)
+    with connect(arguments.url) as ks:
+        encoder = ks.load(hf_hub_download(*ONNX_FILE))
+        result = ks.run(with_pooling(encoder), tokens)
     count, length = tokens["input_ids"].shape
     print(
-        f"One request embedded {count} sentences, padded to {length} tokens: "
-        f"{len(result.kernels)} kernels in {result.timing.compute_us / 1000:.1f} ms.\n"
+        f"One request embedded {count} sentences, padded to {length} tokens, "
+        f"in {result.timing.compute_us / 1000:.1f} ms.\n"
     )
 
     documents, queries = np.split(result.embedding, [len(SENTENCES)])

@@ -19,3 +19,13 @@ class Job:
     @property
     def inputs(self) -> Arrays:
         return {name: self.arrays[name] for name in self.case.inputs}
+
+
+@dataclass
+class ModelJob:
+    """What a peer needs to run a whole model."""
+
+    name: str
+    model: Path
+    inputs: Arrays
+    threads: int

@@ -5,18 +5,20 @@ from functools import partial
 import numpy as np
 import openvino
 
-from benchmarks.peers import Job
+from benchmarks.peers import Job, ModelJob
 from benchmarks.timing import Timed
 from benchmarks.worker import Variants
 
 
 def variants(job: Job) -> Variants:
-    if "peepholes" in job.arrays:
-        return {}
+    return {} if "peepholes" in job.arrays else model_variants(job)
+
+
+def model_variants(job: Job | ModelJob) -> Variants:
     return {"pinned": partial(_compiled, job, True), "unpinned": partial(_compiled, job, False)}
 
 
-def _compiled(job: Job, pinned: bool) -> Timed:
+def _compiled(job: Job | ModelJob, pinned: bool) -> Timed:
     config = {
         "PERFORMANCE_HINT": "LATENCY",
         "INFERENCE_NUM_THREADS": job.threads,
@@ -24,7 +26,10 @@ def _compiled(job: Job, pinned: bool) -> Timed:
         "ENABLE_CPU_PINNING": pinned,
         "ENABLE_HYPER_THREADING": True,  # or it might use fewer threads than the others
     }
-    request = openvino.Core().compile_model(job.model, "CPU", config).create_infer_request()
+    core = openvino.Core()
+    model = core.read_model(job.model)
+    model.reshape({name: list(array.shape) for name, array in job.inputs.items()})
+    request = core.compile_model(model, "CPU", config).create_infer_request()
     for name, array in job.inputs.items():
         request.get_tensor(name).data[...] = array
 

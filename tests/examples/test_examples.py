@@ -23,6 +23,7 @@ def run(script, *arguments, env=None):
     ("script", "claims"),
     [
         ("sentence_search.py", 2),
+        ("image_classifier.py", 2),
         ("word2vec.py", 4),
         ("bfloat16_training.py", 2),
         ("torch_lstm.py", 6),
