@@ -12,8 +12,8 @@ NATIVE := $(wildcard native/*/*.cpp native/*/*.h)
 INSTALL = $(BIN)/pip install --quiet --no-build-isolation -C build-dir=$(VENV)/build $(BUILD_OPTIONS) -e
 export PATH := $(BIN):$(abspath build/tools/bin):$(PATH)
 
-.PHONY: serve demo test test-torch test-examples test-compatibility test-packaging test-deploy
-.PHONY: test-sanitized test-onednn-current lint format generate bench soak image clean
+.PHONY: serve demo test test-torch test-models test-examples test-compatibility test-packaging
+.PHONY: test-deploy test-sanitized test-onednn-current lint format generate bench soak image clean
 
 serve: $(VENV)/.built
 	$(BIN)/kernelserve serve $(ARGS)
@@ -26,6 +26,9 @@ test: $(VENV)/.built $(VENV)/.extra-test
 
 test-torch: $(VENV)/.built $(VENV)/.extra-test $(VENV)/.extra-torch
 	$(BIN)/pytest tests/*/test_*_torch.py $(ARGS)
+
+test-models: $(VENV)/.built $(VENV)/.extra-test $(VENV)/.extra-models
+	$(BIN)/pytest tests/models $(ARGS)
 
 test-examples: $(VENV)/.built $(VENV)/.extra-test $(VENV)/.extra-examples
 	$(BIN)/pytest -m examples $(ARGS)
@@ -59,7 +62,7 @@ format: $(VENV)/.extra-lint
 generate: $(VENV)/.built $(VENV)/.extra-lint
 	$(BIN)/python -m codegen
 
-bench: $(VENV)/.built $(VENV)/.extra-bench
+bench: $(VENV)/.built $(VENV)/.extra-models
 	$(BIN)/python -m benchmarks $(ARGS)
 
 soak: $(VENV)/.built

@@ -14,7 +14,7 @@ ONNXRUNTIME = "onnxruntime==1.32.0"
 
 # What follows `pip install`.
 REQUIREMENTS = {
-    "onnxruntime": [ONNXRUNTIME, "onnx", "sympy", "huggingface-hub"],
+    "onnxruntime": [ONNXRUNTIME, "onnx", "sympy"],
     # OpenVINO's one other dependency is its telemetry, which stays off when it is absent.
     "openvino": ["--no-deps", "openvino==2026.5.1", "numpy", "packaging"],
     "pytorch": ["torch==2.13.0", "numpy"],

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from kernelserve.ops import OPERATORS
 
-from . import ROOT, reference, sdk
+from . import ROOT, onnx_table, reference, sdk
 
 
 def is_current(path: Path, text: str) -> bool:
@@ -24,7 +24,11 @@ def main() -> None:
     parser.add_argument("--check", action="store_true", help="only fail if a file is stale")
     check = parser.parse_args().check
     modules = sdk.render(list(OPERATORS.values()))
-    files = {reference.PAGE: reference.render(OPERATORS), **modules}
+    files = {
+        reference.PAGE: reference.render(OPERATORS),
+        onnx_table.PAGE: onnx_table.render(),
+        **modules,
+    }
     if not check:
         for path, text in files.items():
             path.write_text(text)

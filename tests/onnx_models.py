@@ -1,9 +1,9 @@
 """Small ONNX models for tests, and a way to run them through the planner without a server."""
 
 import numpy as np
+import onnx
 import onnxruntime
 
-import onnx
 from kernelserve.formats.onnx import NeedsSizes, read_bytes
 from kernelserve.ir import sizes
 from kernelserve.lowering.cost import Limits

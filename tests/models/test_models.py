@@ -10,7 +10,7 @@ from benchmarks.models import MODELS
 
 from harness import serve
 
-pytestmark = [pytest.mark.models, pytest.mark.timeout(900)]
+pytestmark = pytest.mark.timeout(900)  # a first run exports the models
 
 TOLERANCE = 2e-4  # of the largest value
 # Roundings fall either way. ONNX Runtime's own error moves by 8% when its optimiser is turned off.

@@ -6,13 +6,14 @@ from collections import ChainMap
 from collections.abc import Mapping, MutableMapping, Sequence
 from typing import NamedTuple, TypeAlias
 
+from onnx import FunctionProto, TypeProto, helper
+
 from kernelserve.errors import ServiceError
 from kernelserve.ir import sizes
 from kernelserve.ir.graph import Graph
 from kernelserve.ir.shapes import Shape
 from kernelserve.passes.prune import prune
 from kernelserve.wire import FLOAT_DTYPES, Tensor
-from onnx import FunctionProto, TypeProto, helper
 
 from .builder import MOST_ENTRIES, Builder
 from .errors import Causes, Hopeless, NeedsSizes, invalid, require

@@ -10,6 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from google.protobuf.message import DecodeError
+from onnx import ModelProto
 
 from kernelserve.errors import ServiceError, unknown_name
 from kernelserve.ir import sizes
@@ -18,7 +19,6 @@ from kernelserve.ir.shapes import Concrete, Shape
 from kernelserve.lowering.cost import Limits
 from kernelserve.passes.constants import Evaluator
 from kernelserve.wire import Tensor
-from onnx import ModelProto
 
 from . import lengths
 from .builder import Builder

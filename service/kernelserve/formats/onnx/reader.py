@@ -10,9 +10,10 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import onnx
+from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, TensorProto, helper
+
 from kernelserve.errors import ServiceError
 from kernelserve.ir.graph import Value
-from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, TensorProto, helper
 
 from .converters import CONVERTERS
 from .errors import Causes, Hopeless, invalid, require
