@@ -1,9 +1,11 @@
 """Small ONNX models for tests, and a way to run them through the planner without a server."""
 
 import numpy as np
-import onnx
 import onnxruntime
 
+import onnx
+from kernelserve import _native
+from kernelserve.errors import ServiceError
 from kernelserve.formats.onnx import NeedsSizes, read_bytes
 from kernelserve.ir import sizes
 from kernelserve.lowering.cost import Limits
@@ -46,7 +48,10 @@ def run(model, inputs, outputs=None, limits=LIMITS):
     feeds = [Slot(each.dtype, each.shape, feed) for feed, each in enumerate(tensors.values())]
     plan = build_plan(ready, Sizes([*feeds, *slots], dims, {}), limits)
     buffers = [*(each.data for each in tensors.values()), *residents, *plan.numbers]
-    results = plan.executable.run(buffers, None)[0]
+    try:
+        results = plan.executable.run(buffers, None)[0]
+    except _native.StepFailed as failure:
+        raise ServiceError("invalid_value", failure.args[1]) from None
     return {
         name: to_array(Tensor(slot.dtype, slot.shape, data))
         for (name, slot), data in zip(plan.outputs.items(), results, strict=True)

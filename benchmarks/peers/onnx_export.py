@@ -1,11 +1,11 @@
 """Writes a case as an ONNX model whose weights are initializers, so that a peer can pack them."""
 
 import numpy as np
-import onnx
-from onnx import TensorProto, helper, numpy_helper
 
+import onnx
 from benchmarks.cases import Arrays
 from benchmarks.peers import Job
+from onnx import TensorProto, helper, numpy_helper
 
 OPSET = 17  # the first with LayerNormalization
 IR_VERSION = 8

@@ -7,10 +7,10 @@ import numpy as np
 import onnxruntime
 import pytest
 from numpy.testing import assert_allclose
-from onnx import TensorProto, helper
 
 import kernelserve_client as sdk
 from harness import from_wire
+from onnx import TensorProto, helper
 
 CASES = Path(__file__).parents[1] / "data/conformance/core"
 LENGTHS = [3, 5, 1]

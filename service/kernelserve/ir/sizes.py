@@ -222,6 +222,11 @@ def _least_factor(factor: str | _Call, floors: Mapping[str, int]) -> float:
     return 0 if keeps_sign or function is abs else -math.inf
 
 
+def is_simple(size: Size) -> bool:
+    """Whether arithmetic on it is still quick."""
+    return _weight(size) <= _HEAVIEST and all(abs(n) < LARGEST for _, n in _terms(size))
+
+
 def can_evaluate(size: Size) -> bool:
     """Whether no part of it is `unknown`."""
     return isinstance(size, int) or all(

@@ -28,7 +28,7 @@ from .terms import Entries, Formula, Operand, Term
 
 MOST_ENTRIES = 64  # of a tensor that is taken for shape arithmetic
 _SIZE_DTYPES = ("int64", "int32", "bool")
-_MOST_NUMBERS = 1 << 16  # of an input that a converter reads, such as a Split's sizes
+_MOST_NUMBERS = 4096  # of an input that a converter reads, such as a Split's sizes
 
 
 class Builder:
@@ -234,7 +234,7 @@ class Builder:
         if shape is None or not is_few(shape) or any(each is None for each in operands):
             return None
         results = [function(*each) for each in np.broadcast(*cast(Any, operands))]
-        if any(each is None for each in results):
+        if not all(isinstance(n, int) or (n and sizes.is_simple(n)) for n in results):
             return None
         flat = np.array([wrapped(cast(Size, each), dtype) for each in results], object)
         return self.known(flat.reshape(cast(Concrete, shape)), dtype)

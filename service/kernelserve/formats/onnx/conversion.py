@@ -6,16 +6,17 @@ from collections import ChainMap
 from collections.abc import Mapping, MutableMapping, Sequence
 from typing import NamedTuple, TypeAlias
 
-from onnx import FunctionProto, TypeProto, helper
+from onnx.shape_inference import InferenceError
 
 from kernelserve.errors import ServiceError
 from kernelserve.ir import sizes
-from kernelserve.ir.graph import Graph
+from kernelserve.ir.graph import Graph, Node
 from kernelserve.ir.shapes import Shape
 from kernelserve.passes.prune import prune
 from kernelserve.wire import FLOAT_DTYPES, Tensor
+from onnx import FunctionProto, TypeProto, helper
 
-from .builder import MOST_ENTRIES, Builder
+from .builder import MOST_ENTRIES, Builder, is_concrete
 from .errors import Causes, Hopeless, NeedsSizes, invalid, require
 from .reader import Block, Port, Reader, Step, version_for
 from .signatures import signature_of
@@ -61,6 +62,10 @@ class Conversion:
                 term = self._builder.input(name, dtype, shape, values.get(name))
             self._names[name] = _Result(term, frozenset({name}))
         self._block(block, self._names)
+
+    @property
+    def nodes(self) -> Sequence[Node]:
+        return self._builder.graph.nodes
 
     def term(self, name: str) -> Term | None:
         result = self._names.get(name)
@@ -115,7 +120,7 @@ class Conversion:
 
     def _convert(self, step: Step, inputs: Sequence[_Result | None]) -> Sequence[Term | None]:
         assert step.schema
-        signature, builder = signature_of(step.operator), self._builder
+        signature, builder = signature_of(step.operator, step.opset), self._builder
         for index in signature.reads:
             if index < len(inputs) and (given := inputs[index]):
                 self._decide(signature.inputs[index], given)
@@ -181,8 +186,10 @@ class Conversion:
             body = defined.get_context_dependent_function_with_opset_version(
                 opset, step.call, types
             )
-        except (RuntimeError, ValueError, IndexError):
+        except (InferenceError, RuntimeError, ValueError, IndexError):
             body = b""
+        if not body and not all(is_concrete(x.shape) for x in terms if x):
+            raise NeedsSizes
         require(body, "ONNX does not define it for these inputs and attributes")
         causes = Causes()
         block = Reader(self._tensors, causes).definition(step, FunctionProto.FromString(body))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from kernelserve.errors import ServiceError
 
 _MOST_CAUSES = 200
-_MOST_PLACES = 3
+_MOST_PLACES = 10
 
 
 class NeedsSizes(Exception):
@@ -18,6 +18,11 @@ class Hopeless(ServiceError):
 
 def invalid(message: str) -> ServiceError:
     return ServiceError("invalid_model", message)
+
+
+def unsupported(operator: str, why: str = "") -> ServiceError:
+    """Each operator is a cause of its own, so that none hides behind another's many nodes."""
+    return invalid(f"the operator {operator} is not supported{why}")
 
 
 def require(condition: object, message: str) -> None:

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import cast
 
 from kernelserve.ir import sizes
-from kernelserve.ir.graph import Graph, Node, Value
+from kernelserve.ir.graph import Node, Value
 from kernelserve.ir.sizes import Size
 from kernelserve.wire import to_array
 
@@ -14,19 +14,19 @@ _BROADCASTING = ("add", "subtract", "multiply", "divide", "where", "formula", "b
 _KEEPING = ("reshape", "transpose", "broadcast_to", "cast")
 
 
-def longest(graph: Graph) -> dict[str, int]:
+def longest(nodes: Sequence[Node]) -> dict[str, int]:
     """For named dimensions, the size beyond which a run is sure to fail."""
     limits: dict[str, int] = {}
-    for size, most in (*_sliced(graph), *_gathered(graph)):
+    for size, most in (*_sliced(nodes), *_gathered(nodes)):
         if (bound := sizes.solve(size, most)) and bound[1] > 0:
             name, limit = bound
             limits[name] = min(limit, limits.get(name, limit))
     return limits
 
 
-def _sliced(graph: Graph) -> Iterator[tuple[Size, int]]:
+def _sliced(nodes: Sequence[Node]) -> Iterator[tuple[Size, int]]:
     """A table that is cut to a length, and then has to be as long as that."""
-    for node in graph.nodes:
+    for node in nodes:
         if node.operator.name not in _BROADCASTING:
             continue
         shape = node.outputs["out"].type.shape
@@ -36,10 +36,10 @@ def _sliced(graph: Graph) -> Iterator[tuple[Size, int]]:
                     yield whole, most
 
 
-def _gathered(graph: Graph) -> Iterator[tuple[Size, int]]:
+def _gathered(nodes: Sequence[Node]) -> Iterator[tuple[Size, int]]:
     """A table that a range of positions picks from."""
     ends: dict[Value, Size] = {}  # one more than the largest element
-    for node in graph.nodes:
+    for node in nodes:
         if node.operator.name == "gather" and (end := ends.get(node.inputs["indices"][0])):
             rows = node.inputs["x"][0].type.shape[cast(int, node.attrs.get("axis", 0))]
             if isinstance(rows, int):

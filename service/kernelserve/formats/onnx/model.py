@@ -6,11 +6,9 @@ import hashlib
 import threading
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from pathlib import Path
 
 from google.protobuf.message import DecodeError
-from onnx import ModelProto
 
 from kernelserve.errors import ServiceError, unknown_name
 from kernelserve.ir import sizes
@@ -19,11 +17,12 @@ from kernelserve.ir.shapes import Concrete, Shape
 from kernelserve.lowering.cost import Limits
 from kernelserve.passes.constants import Evaluator
 from kernelserve.wire import Tensor
+from onnx import ModelProto
 
 from . import lengths
 from .builder import Builder
 from .conversion import Conversion
-from .errors import Causes, NeedsSizes
+from .errors import Causes, NeedsSizes, invalid
 from .reader import Port, Reader, opset_of
 from .tensors import Bytes, External, Folder, Tensors, Uploaded
 
@@ -77,9 +76,7 @@ class OnnxModel:
         self.weight_bytes = self._tensors.bytes
         # The inputs whose values decide a shape or a branch.
         self.deciding = tuple(name for name in self.inputs if name in self._symbolic.deciding)
-        self.longest: dict[str, int] = {}  # the most that a named dimension may be
-        with suppress(NeedsSizes):
-            self.longest = lengths.longest(self.graph(list(self.outputs)))
+        self.longest = lengths.longest(self._symbolic.nodes)  # the most that dimensions may be
 
     def graph(
         self,
@@ -98,7 +95,15 @@ class OnnxModel:
             with self._lock:
                 return self._symbolic.graph(outputs)
         given = {**self._declared_shapes(), **(shapes or {})}
-        return self._convert(given, values, Causes()).graph(outputs)
+        try:
+            return self._convert(given, values, Causes()).graph(outputs)
+        except NeedsSizes:
+            if shapes is None or not values.keys() >= set(self.deciding):
+                raise
+            raise invalid("a shape in the model depends on its inputs' data") from None
+        except ServiceError as error:  # the model has loaded, so these inputs are at fault
+            code = "invalid_value" if error.code == "invalid_model" else error.code
+            raise ServiceError(code, error.message) from None
 
     def _read(self, proto: ModelProto, causes: Causes) -> None:
         reader, graph = Reader(self._tensors, causes, proto.functions), proto.graph

@@ -10,13 +10,12 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import onnx
-from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, TensorProto, helper
-
 from kernelserve.errors import ServiceError
 from kernelserve.ir.graph import Value
+from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, TensorProto, helper
 
 from .converters import CONVERTERS
-from .errors import Causes, Hopeless, invalid, require
+from .errors import Causes, Hopeless, require, unsupported
 from .signatures import Schema, schema_of, signature_of
 from .tensors import Tensors, dtype_of
 
@@ -192,7 +191,8 @@ class Reader:
             if function := self._functions.get((node.domain, node.op_type, node.overload)):
                 defaults = {each.name: each for each in function.attribute_proto}
                 return self._inline(step, function, defaults | attributes, scope)
-            require(is_standard, "this operator is not supported")
+            if not is_standard:
+                raise unsupported(operator)
             require(scope.opset is not None, "the model imports no opset of ONNX's own operators")
             return self._standard(step, attributes, scope)
         return [step]
@@ -204,16 +204,14 @@ class Reader:
         is_converted = step.operator in CONVERTERS or step.operator == "If"
         defined = schema.definition
         if not (is_converted or defined.has_function or defined.has_context_dependent_function):
-            why = ", since its result's shape depends on data" * (step.operator in _DATA_DEPENDENT)
-            raise invalid(f"this operator is not supported{why}")
+            why = ", since its shape depends on data" * (step.operator in _DATA_DEPENDENT)
+            raise unsupported(step.operator, why)
         kinds = {name: int(each.type) for name, each in attributes.items()}
         refusals = list(schema.refusals(step.inputs, step.outputs, kinds))
-        if step.operator == "Resize" and step.opset == 10:  # it was Upsample with a new name
-            step.operator = "Upsample"
         if is_converted and not refusals:
             step.attrs = {n: self._value(n, each, step, scope) for n, each in attributes.items()}
             if step.operator != "If":
-                refusals += signature_of(step.operator).refusals(step.attrs)
+                refusals += signature_of(step.operator, step.opset).refusals(step.attrs)
         for cause in refusals:
             self._causes.add(cause, step.place)
         if refusals:

@@ -16,7 +16,7 @@ from onnx import TensorProto, defs
 
 from .builder import Builder
 from .converters import CONVERTERS
-from .errors import invalid, require
+from .errors import invalid, require, unsupported
 from .tensors import DTYPES
 from .terms import Term
 
@@ -27,6 +27,8 @@ NEWEST = min(29, defs.onnx_opset_version())  # a later one may change what an op
 # or less order than is always given.
 _IMMATERIAL = frozenset(
     {
+        "activation_alpha",
+        "activation_beta",
         "extrapolation_value",
         "momentum",
         "precision",
@@ -64,7 +66,7 @@ class Signature:
             elif choices := self.choices.get(name):
                 for each in value if isinstance(value, list) else [value]:
                     if each not in choices:
-                        yield f"{name}={each!r} is not supported, only {_either(choices)}"
+                        yield f"{name}={each!r} is not supported (only {_listed(choices)})"
 
     def call(
         self, builder: Builder, inputs: Sequence[Term | None], attrs: Mapping[str, Any]
@@ -78,8 +80,13 @@ class Signature:
         return [results] if isinstance(results, Term) else results
 
 
+def signature_of(operator: str, opset: int) -> Signature:
+    is_renamed = (operator, opset) == ("Resize", 10)  # it had only the new name yet
+    return _signature("Upsample" if is_renamed else operator)
+
+
 @cache
-def signature_of(operator: str) -> Signature:
+def _signature(operator: str) -> Signature:
     convert = CONVERTERS[operator]
     hints = get_type_hints(convert, include_extras=True)
     _, *parameters = inspect.signature(convert).parameters.values()
@@ -103,8 +110,8 @@ def _within(hint: object, form: object) -> tuple[Any, ...]:
     return next(filter(None, (_within(each, form) for each in get_args(hint))), ())
 
 
-def _either(choices: Sequence[object]) -> str:
-    return " or ".join(map(str, choices))
+def _listed(choices: Sequence[object]) -> str:
+    return ", ".join(str(each) for each in choices if each not in (None, ""))
 
 
 def supported_operators() -> list[Supported]:
@@ -170,9 +177,10 @@ class Schema:
 
 @lru_cache(4096)
 def schema_of(operator: str, opset: int) -> Schema:
-    require(defs.has(operator), "this operator is not supported")
+    if not defs.has(operator):
+        raise unsupported(operator)
     require(opset <= NEWEST, f"opset {opset} is not supported; the newest is {NEWEST}")
-    require(opset > 0 and defs.has(operator, opset), f"opset {opset} has no such operator")
+    require(opset > 0 and defs.has(operator, opset), f"opset {opset} has no {operator}")
     definition = defs.get_schema(operator, opset)
     # Nothing that is supported changed its meaning from 7 to 9.
     if opset < 7 and definition.since_version != defs.get_schema(operator, 7).since_version:

@@ -12,12 +12,12 @@ from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
-from onnx import TensorProto, numpy_helper
 
 from kernelserve.ir.graph import Value
 from kernelserve.lowering.cost import Limits
 from kernelserve.passes.constants import constant
 from kernelserve.wire import ITEM_SIZES, NUMPY_DTYPES, from_array
+from onnx import TensorProto, numpy_helper
 
 from .errors import Hopeless, invalid, require
 

@@ -21,7 +21,7 @@ def Log(b: Builder, x: Term) -> Term:
 
 
 def Erf(b: Builder, x: Term) -> Term:
-    return b.emit("erf", x.dtype, x=x)
+    return b.cast(b.emit("erf", x.dtype if x.is_float else "float32", x=x), x.dtype)
 
 
 def Tanh(b: Builder, x: Term) -> Term:

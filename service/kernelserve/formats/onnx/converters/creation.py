@@ -65,7 +65,7 @@ def OneHot(b: Builder, indices: Term, depth: Known, values: Term, *, axis: int =
     require(values.shape == (2,), f"its values must be two, but are {values}")
     index = b.reshape(b.cast(indices, "int64"), (*indices.shape[:axis], 1, *indices.shape[axis:]))
     classes = b.along(b.positions(count), axis, index.rank)
-    counted = apply("where", index < 0, index + b.known(count), index)
+    counted = apply("where", index < 0, index + b.known(count), index) if b.opset >= 11 else index
     is_hot = b.compute(apply("equal", counted, classes), "bool")
     off, on = (b.pick(values, 0, each) for each in (0, 1))
     return b.emit("where", values.dtype, condition=is_hot, x=on, y=off)

@@ -10,7 +10,7 @@ from ..builder import Builder, is_concrete, is_few
 from ..errors import NeedsSizes, require
 from ..terms import Term
 
-_Reduction: TypeAlias = Literal["none", "add", "mul", "max", "min"]
+_Reduction: TypeAlias = Literal["none", "add", "mul", "max", "min", "mean"]
 
 
 def Gather(b: Builder, x: Term, indices: Term, *, axis: int = 0) -> Term:

@@ -85,15 +85,15 @@ def Slice(
 def Split(
     b: Builder, x: Term, split: Sizes | None = None, *, axis: int = 0, num_outputs: int = 0
 ) -> list[Term]:
-    length, count = x.shape[x.axis(axis)], num_outputs or len(b.outputs)
+    length, count = x.shape[axis := x.axis(axis)], len(b.outputs)
+    require((len(split or ()) or num_outputs) in (0, count), f"it cannot make {count} parts")
     if not split:
-        require(0 < count <= len(b.outputs), f"it has fewer outputs than num_outputs, {count}")
         part = (length + count - 1) // count
         split = [*[part] * (count - 1), length - part * (count - 1)]
     fits = not sizes.differ(sizes.total(split), length)
     require(fits and not any(sizes.exceeds(-n, 0) for n in split), f"{split} does not split {x}")
     if not is_concrete([length]) and sizes.total(split) != length:  # this fails unless they add up
-        x = b.reshape(x, (*x.shape[:axis], sizes.total(split), *x.shape[axis:][1:]))
+        x = b.reshape(x, (*x.shape[:axis], sizes.total(split), *x.shape[axis + 1 :]))
     for size in split:
         b.assume_natural(size)
     return [b.slice(x, axis, start, end) for start, end in pairwise([0, *accumulate(split)])]

@@ -28,9 +28,15 @@ def Gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Term:
-    require(x.rank == y.rank == 2, f"it takes matrices, but has {x} and {y}")
-    require(x.is_float or {alpha, beta} <= {0, 1}, "integers cannot have an alpha or a beta")
-    factors = {"x": x, "y": y, "transpose_x": bool(transA), "transpose_y": bool(transB)}
+    is_matrix = x.rank == 2 or b.opset >= 29  # which allows any rank on the left
+    require(is_matrix and y.rank == 2, f"it takes matrices, but has {x} and {y}")
+    require(x.is_float or (alpha == 1 and beta in (0, 1)), "it cannot scale integers")
+    factors = {
+        "x": x,
+        "y": y,
+        "transpose_x": bool(transA) and x.rank > 1,
+        "transpose_y": bool(transB),
+    }
     if bias and beta != 1:
         bias = b.compute(bias * beta) if beta else None
     if alpha == 1:

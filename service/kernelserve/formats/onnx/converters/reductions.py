@@ -39,7 +39,8 @@ def _reduce(
     axes = x.axes(axes) if axes else list(range(x.rank))
     if kind in _ON_SIZES and x.rank == 1 and x.size and (entries := b.entries(x)) is not None:
         total = wrapped(reduce(_ON_SIZES[kind], entries), x.dtype)
-        return b.known([total] if keepdims else total, x.dtype)
+        if isinstance(total, int) or sizes.is_simple(total):
+            return b.known([total] if keepdims else total, x.dtype)
     return b.emit(f"reduce_{kind}", x.dtype, x=x, axis=axes, keepdims=bool(keepdims))
 
 
