@@ -13,7 +13,8 @@ import pytest
 from api.support import head, receive, send
 from deploy.tools import AUTHORIZED, DEPLOY, KEY, ROOT, background, free_port, get, run
 from harness import wait_until
-from kernelserve_client import Client, Unavailable, VariableRolledBack
+from kernelserve_client import Client, Program, Unavailable, VariableRolledBack
+from served_models import IDS, encoded, encoder
 
 pytestmark = pytest.mark.deploy
 
@@ -88,6 +89,22 @@ def test_calls_spread_and_a_constant_follows_them(cluster, ks):
         assert ks.add(ONES * n, constant).out.tolist() == [n, n + 1, n + 2, n + 3]
     assert all(constant.name in names for names in tensors_on_each(cluster, "stateless"))
     assert constant.name not in tensors_on_each(cluster, "variables")[0]
+
+
+def test_an_uploaded_model_follows_the_calls(cluster, ks):
+    model, p = ks.load(encoder(width=256).SerializeToString()), Program()
+    total = ks.variable("pooled", np.zeros((2, 3, 256), np.float32))
+    p.axpy(p.run_model(model, {"ids": IDS}), total, in_place=True)
+    for _ in range(6):
+        hidden = ks.run_model(model, {"ids": IDS}).hidden
+        np.testing.assert_array_equal(hidden, encoded(width=256))
+        ks.run(p)
+    np.testing.assert_array_equal(total.read(), 6 * hidden)
+    for address in cluster.addresses("stateless"):
+        with Client(f"http://{address}:{cluster.port}", api_key=KEY) as replica:
+            np.testing.assert_array_equal(
+                replica.run_model(model.name, {"ids": IDS}).hidden, hidden
+            )
 
 
 def test_variables_live_on_one_replica_and_can_be_used_with_constants(cluster, ks):

@@ -98,8 +98,12 @@ def add_in_place(server, ref, x, headers=None):
 
 
 def peak_memory(server):
+    return memory(server, "VmHWM")
+
+
+def memory(server, field="VmRSS"):
     status = Path(f"/proc/{server.process.pid}/status").read_text()
-    return int(re.search(r"VmHWM:\s+(\d+) kB", status)[1]) * 1024
+    return int(re.search(rf"{field}:\s+(\d+) kB", status)[1]) * 1024
 
 
 def failed_start(*flags):
@@ -110,3 +114,13 @@ def failed_start(*flags):
     assert finished.returncode > 0, said
     assert "Traceback" not in said, said
     return said
+
+
+def infer(server, name, outputs=None, profile=None, **inputs):
+    body = {"inputs": inputs, "outputs": outputs, "profile": profile}
+    return server.request("POST", f"/v1/models/{name}", body)
+
+
+def upload_file(server, model, content_type="application/octet-stream", query=""):
+    data = model if isinstance(model, bytes) else model.SerializeToString()
+    return server.request("POST", f"/v1/models{query}", data, {"Content-Type": content_type})

@@ -11,6 +11,7 @@ from kernelserve.errors import StartupError
 from kernelserve.formats import layout
 from kernelserve.formats.folder import read_model
 from runtime.support import DATA, failed_start, spec, step
+from served_models import encoder, save
 
 
 def load_models(root):
@@ -135,3 +136,40 @@ def test_a_git_lfs_pointer_is_named(model, name):
     pointer = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 9\n"
     (model / name).write_text(pointer)
     assert f"{name}: it is a Git LFS pointer" in complaint(model)
+
+
+@pytest.mark.parametrize("place", ["model.onnx", "onnx/model.onnx", "7/model.onnx"])
+def test_an_onnx_folder_may_be_given_by_itself(tmp_path, place):
+    path = save(encoder(), tmp_path / "encoder" / place)
+    (tmp_path / "encoder/1_Pooling").mkdir()
+    assert load_models(tmp_path / "encoder")["encoder"].path == path
+
+
+def test_a_model_may_be_named_like_a_part_of_one(model):
+    for name in ("onnx", "1"):
+        save(encoder(), model.parent / name / "model.onnx")
+    assert list(load_models(model.parent)) == ["1", "onnx", "scorer"]
+
+
+def test_a_saved_program_outranks_a_file_beside_it(model):
+    path = save(encoder(), model / "model.onnx")
+    assert load_models(model) == ORIGINAL
+    assert load_models(path)["model"].path == path
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"format_version": None}, "format_version: Field required"),
+        ({"onnx": "../other.onnx"}, "onnx: must be a path inside"),
+        ({"onnx": "/other.onnx"}, "onnx: must be a path inside"),
+        ({"onnx": "other.onnx"}, "other.onnx: No such file"),
+        ({"precision": "int8"}, "precision: this release"),
+        ({"skip_padding": "mask"}, "skip_padding: this release"),
+        ({"warm_up": []}, "warm_up"),
+    ],
+)
+def test_a_mistake_in_an_onnx_models_options_is_named(tmp_path, options, cause):
+    save(encoder(), tmp_path / "encoder/model.onnx")
+    (tmp_path / "encoder/model.json").write_text(json.dumps({"format_version": 2} | options))
+    assert cause in complaint(tmp_path)

@@ -8,7 +8,17 @@ from numpy.testing import assert_array_equal
 
 from harness import serve
 from kernelserve_client import Program
-from runtime.support import DATA, cache, failed_start, integers, ok, refused, residents, warmth
+from runtime.support import (
+    DATA,
+    cache,
+    failed_start,
+    infer,
+    integers,
+    ok,
+    refused,
+    residents,
+    warmth,
+)
 
 SCORES = np.array([21, 43, 65, 87], np.float32)  # of each id, in the version 1 model
 WEIGHT = integers(64, 32, dtype=ml_dtypes.bfloat16)
@@ -24,10 +34,6 @@ def served(tmp_path_factory):
     # Models belong on stateless replicas too, and take no room in the store.
     with serve("--models", folder, "--no-variables", "--max-store-bytes", 1) as server:
         yield server
-
-
-def infer(server, name, outputs=None, **inputs):
-    return server.request("POST", f"/v1/models/{name}", {"inputs": inputs, "outputs": outputs})
 
 
 def test_declared_shapes_are_warm_when_the_server_is_ready(served):

@@ -252,6 +252,7 @@ def _pack_bytes(graph: Graph) -> int:
     weights = {
         value
         for node in graph.nodes
+        if node.operator.name not in ("gather", "embedding")  # which read a table as it lies
         for spec in node.operator.inputs
         for value in node.inputs.get(spec.name, ())
         if spec.weight and value.constant and not is_released(value)
