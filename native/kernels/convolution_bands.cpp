@@ -92,7 +92,9 @@ class Banded final : public Kernel {
   Banded(const ConvolutionShape& shape, const Epilogue& epilogue)
       : shape_(shape), epilogue_(epilogue), images_(shape.images), slice_(choose_slice(shape)) {
     const bool both_bfloat16 = shape.x == DType::bfloat16 && shape.weight == DType::bfloat16;
-    computed_ = both_bfloat16 && has_native_bfloat16() ? DType::bfloat16 : DType::float32;
+    // On a few channels oneDNN's bfloat16 kernels are the slower, and on one, 3.13's can be wrong.
+    const bool is_native = both_bfloat16 && shape.inputs >= 16 && has_native_bfloat16();
+    computed_ = is_native ? DType::bfloat16 : DType::float32;
     slices_ = ceil_div(shape.groups * shape.outputs, slice_.channels());
     choose_axes();
     choose_bands();
@@ -244,8 +246,9 @@ class Banded final : public Kernel {
   std::vector<Axis> axes_with(const Axis& band) const {
     std::vector<Axis> axes = axes_;
     axes[0] = band;
-    if (axes.size() == 1 && slice_.groups > 1 && shape_.inputs == 1)
+    if (axes.size() == 1 && slice_.groups > 1 && shape_.inputs == 1) {
       axes.insert(axes.begin(), Axis{});
+    }
     return axes;
   }
 
