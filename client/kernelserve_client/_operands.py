@@ -107,7 +107,7 @@ def is_write(op: str, attrs: Mapping[str, Any]) -> bool:
 
 def whole_dtype(op: str, name: str, attrs: Mapping[str, Any]) -> str | None:
     """The server's rule for an input's bare numbers: the dtype they get if all are whole."""
-    if name in INDEX_INPUTS:
+    if name in INDEX_INPUTS or EXACT.get(op) == "compares":
         return "int64"
     try:
         wanted, _ = parse_dtype(attrs.get("dtype") or attrs.get("out_dtype"))

@@ -45,27 +45,27 @@ class Operators(Generic[R]):
         return self._apply("attention", attrs, query=query, key=key, value=value, mask=mask)
 
     def equal(self, x: Operand, y: Operand, **attrs: Unpack[attributes.Common]) -> R:
-        """`x == y`, where either side may broadcast. Integers are compared exactly."""
+        """`x == y`."""
         return self._apply("equal", attrs, x=x, y=y)
 
     def not_equal(self, x: Operand, y: Operand, **attrs: Unpack[attributes.Common]) -> R:
-        """`x != y`, where either side may broadcast. Integers are compared exactly."""
+        """`x != y`."""
         return self._apply("not_equal", attrs, x=x, y=y)
 
     def less(self, x: Operand, y: Operand, **attrs: Unpack[attributes.Common]) -> R:
-        """`x < y`, where either side may broadcast. Integers are compared exactly."""
+        """`x < y`."""
         return self._apply("less", attrs, x=x, y=y)
 
     def less_equal(self, x: Operand, y: Operand, **attrs: Unpack[attributes.Common]) -> R:
-        """`x <= y`, where either side may broadcast. Integers are compared exactly."""
+        """`x <= y`."""
         return self._apply("less_equal", attrs, x=x, y=y)
 
     def greater(self, x: Operand, y: Operand, **attrs: Unpack[attributes.Common]) -> R:
-        """`x > y`, where either side may broadcast. Integers are compared exactly."""
+        """`x > y`."""
         return self._apply("greater", attrs, x=x, y=y)
 
     def greater_equal(self, x: Operand, y: Operand, **attrs: Unpack[attributes.Common]) -> R:
-        """`x >= y`, where either side may broadcast. Integers are compared exactly."""
+        """`x >= y`."""
         return self._apply("greater_equal", attrs, x=x, y=y)
 
     def where(
@@ -93,7 +93,7 @@ class Operators(Generic[R]):
         **attrs: Unpack[attributes.ConvAttrs],
     ) -> R:
         """`activation(convolution(x, weight) + bias) + residual`, as PyTorch's `conv1d` to
-        `conv3d`. If `x` and `weight` both have 8 bits, the sums are exact integers.
+        `conv3d`.
         """
         return self._apply("conv", attrs, x=x, weight=weight, bias=bias, residual=residual)
 

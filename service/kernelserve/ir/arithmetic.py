@@ -48,7 +48,7 @@ def parse_size(text: str, dims: Mapping[str, Size]) -> Size:
             f"{brief(text)} may have only dimensions, integers, parentheses, +, -, * and //"
         )
 
-    if "?" in str(size := size_of(tree)):  # the mark of a size that cannot be evaluated
+    if not sizes.can_evaluate(size := size_of(tree)):
         raise invalid_attribute(f"{brief(text)} has too many terms once it is multiplied out")
     return size
 

@@ -18,6 +18,7 @@ class Input:
     doc: str
     optional: bool = False
     indices: bool = False  # a bare list is read as int64
+    flags: bool = False  # a bare list of true and false is read as bool
     data: bool = True  # takes part in deciding the result's dtype
     sparse: bool = False  # may be sparse rows
     many: bool = False  # a list of values

@@ -74,6 +74,25 @@ def transpose(builder: PlanBuilder, x: Slot, axes: Sequence[int]) -> Slot:
     return copy(builder, [(x, place)], x.dtype, shape)
 
 
+def pad(
+    builder: PlanBuilder, x: Slot, before: Concrete, shape: Concrete, mode: str, value: Slot | None
+) -> Slot:
+    """`x`, placed in `shape` from `before` on. What falls outside is cropped."""
+    after = tuple(n - low - size for n, low, size in zip(shape, before, x.shape, strict=True))
+    if not (changed := [axis for axis in range(x.rank) if before[axis] or after[axis]]):
+        return x
+    out, last = builder.new(x.dtype, shape), changed[-1]
+    if out.size:
+        edges = 0 if mode == "constant" else max(before[last], 0) + max(after[last], 0)
+        builder.emit(
+            partial(_native.pad, x.shape, before, after, mode, x.dtype),
+            [x, cast(builder, value, x.dtype)],
+            [out],
+            work=math.prod(shape[:last]) * (1 + last + edges) * ROW_WORK // 2,
+        )
+    return out
+
+
 def to_channels_last(builder: PlanBuilder, x: Slot, channels_last: bool) -> Slot:
     return x if channels_last else transpose(builder, x, (0, *range(2, x.rank), 1))
 

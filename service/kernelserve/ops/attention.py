@@ -199,6 +199,7 @@ OPERATORS = (
                 "a bool is true where the query may see the key",
                 optional=True,
                 data=False,
+                flags=True,
             ),
         ),
         attrs=(

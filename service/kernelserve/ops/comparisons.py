@@ -31,9 +31,9 @@ def _comparison(name: str, sign: str, compare: Callable[[Slot, Slot], Formula]) 
 
     return Operator(
         name=name,
-        doc=f"`x {sign} y`, where either side may broadcast. Integers are compared exactly.",
+        doc=f"`x {sign} y`.",
         inputs=(Input("x", "The left operand"), Input("y", "The right operand")),
-        outputs=(Output("out", "bool"),),
+        outputs=(Output("out", "bool, of the broadcast shape"),),
         infer=lambda ctx: {"out": TensorType(ctx.dtype("bool"), ctx.broadcast("x", "y"))},
         lower=lower,
         integers="compares",

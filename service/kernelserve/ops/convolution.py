@@ -17,6 +17,7 @@ from kernelserve.ir.schema import Attr, Input, Output
 from kernelserve.ir.sizes import Size
 from kernelserve.ir.types import TensorType
 from kernelserve.ir.windows import Axis, Images, Window, per_axis
+from kernelserve.lowering import exact_windows
 from kernelserve.lowering.blocks import (
     cast,
     from_channels_last,
@@ -24,7 +25,7 @@ from kernelserve.lowering.blocks import (
 )
 from kernelserve.lowering.context import LoweringContext
 from kernelserve.lowering.cost import ELEMENT_WORK
-from kernelserve.lowering.formula import evaluate, of
+from kernelserve.lowering.formula import apply, evaluate, of
 from kernelserve.lowering.slots import Slot
 
 from .quantization import BYTE_DTYPES, real, scale_attrs
@@ -122,6 +123,10 @@ def _is_integer(ctx: AnyArguments) -> bool:
     return {ctx["x"].dtype, ctx["weight"].dtype} <= BYTE_DTYPES
 
 
+def _wants_exact(ctx: LoweringContext) -> bool:
+    return ctx.is_exact and ctx.attr("activation") in (None, "relu")
+
+
 def _epilogue(ctx: LoweringContext, dtype: str) -> _Epilogue:
     residual = ctx.get("residual")
     plain = _Epilogue(
@@ -217,9 +222,32 @@ def _real_operands(ctx: LoweringContext) -> tuple[Slot, Slot]:
     return x, weight if value.plain else evaluate(builder, value, weight.shape, "float32")
 
 
+def _lower_exact(ctx: LoweringContext, conv: _Convolution) -> None:
+    builder, last = ctx.builder, conv.x.channels_last
+    x, shape = (
+        to_channels_last(builder, ctx["x"], last),
+        conv.out._replace(channels_last=True).shape,
+    )
+    value = of(
+        exact_windows.convolve(builder, x, ctx["weight"], conv.window, conv.groups).view(shape)
+    )
+    if bias := ctx.get("bias"):
+        value += bias
+    residual = ctx.get("residual") and to_channels_last(builder, ctx["residual"], last)
+    before, after = (residual, None) if ctx.attr("residual_first") else (None, residual)
+    value = apply(ctx.attr("activation"), value + before if before else value)
+    out = evaluate(builder, value + after if after else value, shape, ctx.dtype(), exact=True)
+    ctx.give(from_channels_last(builder, out, last))
+
+
 def _lower_conv(ctx: LoweringContext) -> None:
     builder, conv = ctx.builder, _convolution(ctx, transposed=False)
     x, weight, dtype = ctx["x"], ctx["weight"], ctx.dtype()
+    # The kernel keeps all the digits of plain sums of bytes, but only as int32.
+    is_plain = _is_integer(ctx) and not ctx.attr("activation")
+    is_plain &= ctx.inputs.keys() <= {"x", "weight", "x_zero_point", "weight_zero_point"}
+    if not is_plain and _wants_exact(ctx):
+        return _lower_exact(ctx, conv)
     terms: list[Slot | None] = [None] * len(_X_AND_WEIGHT_TERMS)
     if _is_integer(ctx):
         terms = list(map(ctx.runtime, _X_AND_WEIGHT_TERMS))
@@ -228,21 +256,20 @@ def _lower_conv(ctx: LoweringContext) -> None:
     terms += [ctx.runtime("out_scale"), ctx.runtime("out_zero_point")]
     rest = [*_addends(ctx, conv), *terms]
 
-    # The kernel keeps all the digits of plain integer sums only as int32.
-    is_exact = _is_integer(ctx) and not ctx.attr("activation")
-    is_exact &= not any((*rest[:2], terms[0], terms[2], *terms[4:]))
-    stored = "int32" if is_exact and dtype in ("int64", "float64") else dtype
+    stored = "int32" if is_plain and dtype in ("int64", "float64") else dtype
     out = builder.new(stored, conv.out._replace(channels_last=True).shape)
     if out.size and x.size:
         x = to_channels_last(builder, x, conv.x.channels_last)
         _emit_products(ctx, conv, [x, weight, *rest], out, _epilogue(ctx, stored))
     elif out.size:
         _emit_overlap_add(ctx, conv, [None, None, *rest], out, _epilogue(ctx, stored))
-    ctx.give(from_channels_last(builder, out, conv.x.channels_last))
+    return ctx.give(from_channels_last(builder, out, conv.x.channels_last))
 
 
 def _lower_conv_transpose(ctx: LoweringContext) -> None:
     builder, conv = ctx.builder, _convolution(ctx, transposed=True)
+    if _wants_exact(ctx):
+        return _lower_exact(ctx, conv)
     out = builder.new(ctx.dtype(), conv.out._replace(channels_last=True).shape)
     products = None
     if out.size and ctx["x"].size:
@@ -253,7 +280,7 @@ def _lower_conv_transpose(ctx: LoweringContext) -> None:
     if out.size:
         inputs = [products, None, *_addends(ctx, conv)]
         _emit_overlap_add(ctx, conv, inputs, out, _epilogue(ctx, out.dtype))
-    ctx.results["out"] = from_channels_last(builder, out, conv.x.channels_last)
+    return ctx.give(from_channels_last(builder, out, conv.x.channels_last))
 
 
 _private = partial(Attr, private=True)
@@ -280,12 +307,13 @@ OPERATORS = (
     Operator(
         name="conv",
         doc="`activation(convolution(x, weight) + bias) + residual`, as PyTorch's `conv1d` to "
-        "`conv3d`. If `x` and `weight` both have 8 bits, the sums are exact integers.",
+        "`conv3d`.",
         inputs=(windows.X, Input("weight", "`[out, in / groups, ...]`", weight=True), *_ADDENDS),
         attrs=(*_ATTRS, *(replace(attr, private=True) for attr in _SCALES)),
         outputs=(_OUT,),
         infer=partial(_infer, transposed=False),
         lower=_lower_conv,
+        integers="computes",
         example={"inputs": _EXAMPLE, "attrs": {"padding": "same"}},
     ),
     Operator(
@@ -308,6 +336,7 @@ OPERATORS = (
         outputs=(_OUT,),
         infer=partial(_infer, transposed=True),
         lower=_lower_conv_transpose,
+        integers="computes",
         example={"inputs": _EXAMPLE, "attrs": {"stride": 2}},
     ),
 )

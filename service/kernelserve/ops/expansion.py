@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from functools import partial
 from typing import Any
 
@@ -15,13 +14,10 @@ from kernelserve.ir.operator import Operator, Types
 from kernelserve.ir.schema import Attr, Input, Output
 from kernelserve.ir.shapes import Shape, padded, strides_of
 from kernelserve.ir.types import TensorType
-from kernelserve.lowering.blocks import Placement, cast, copy
+from kernelserve.lowering.blocks import Placement, cast, copy, pad
 from kernelserve.lowering.context import LoweringContext
-from kernelserve.lowering.cost import ELEMENT_WORK
 from kernelserve.lowering.formula import evaluate
 from kernelserve.wire import FLOAT_DTYPES
-
-_EDGE_WORK = 64 * ELEMENT_WORK  # finding the source of a row, or of an element in the padding
 
 
 def _check_single(ctx: InferenceContext, name: str) -> None:
@@ -42,7 +38,7 @@ def _infer_pad(ctx: InferenceContext) -> Types:
         raise invalid_attribute(
             f"pad must be a pair for each of the last axes of x {x}, but is {pads}"
         )
-    if any(isinstance(pad, int) and abs(pad) >= sizes.LARGEST for pad in pads):
+    if any(isinstance(each, int) and abs(each) >= sizes.LARGEST for each in pads):
         raise ServiceError("too_large", f"pad {pads} is too large to address")
     _check_single(ctx, "value")
     if ctx.get("value") and mode != "constant":
@@ -62,22 +58,9 @@ def _infer_pad(ctx: InferenceContext) -> Types:
 
 
 def _lower_pad(ctx: LoweringContext) -> None:
-    builder, x, mode = ctx.builder, ctx["x"], ctx.attr("mode")
-    (before, after), (dtype, shape) = _pads(ctx), ctx.form()
-    out = x = cast(builder, x, dtype)
-    if changed := [axis for axis in range(x.rank) if before[axis] or after[axis]]:
-        out = builder.new(dtype, shape)
-        if out.size:
-            last = changed[-1]
-            rows = math.prod(shape[:last])
-            edges = 0 if mode == "constant" else max(before[last], 0) + max(after[last], 0)
-            builder.emit(
-                partial(_native.pad, x.shape, before, after, mode, dtype),
-                [x, cast(builder, ctx.get("value"), dtype)],
-                [out],
-                work=rows * (1 + last + edges) * _EDGE_WORK,
-            )
-    ctx.give(out)
+    (before, _), (dtype, shape) = _pads(ctx), ctx.form()
+    x = cast(ctx.builder, ctx["x"], dtype)
+    ctx.give(pad(ctx.builder, x, before, shape, ctx.attr("mode"), ctx.get("value")))
 
 
 def _natural_sizes(ctx: InferenceContext, name: str) -> Shape:

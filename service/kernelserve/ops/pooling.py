@@ -15,6 +15,7 @@ from kernelserve.ir.schema import Attr, Output
 from kernelserve.ir.shapes import padded, strides_of
 from kernelserve.ir.types import TensorType
 from kernelserve.ir.windows import Axis, Images, Window, per_axis
+from kernelserve.lowering import exact_windows
 from kernelserve.lowering.blocks import (
     from_channels_last,
     sum_axes,
@@ -22,7 +23,7 @@ from kernelserve.lowering.blocks import (
 )
 from kernelserve.lowering.context import LoweringContext
 from kernelserve.lowering.cost import ELEMENT_WORK
-from kernelserve.lowering.formula import of
+from kernelserve.lowering.formula import Formula, evaluate, of
 from kernelserve.lowering.slots import Slot
 
 from .quantization import BYTE_DTYPES
@@ -86,6 +87,13 @@ def _pooled(ctx: LoweringContext, pool: _Pooling, x: Slot, pooling: str, dtype: 
     return _emit(ctx, pool, x, dtype, build)
 
 
+def _exactly(ctx: LoweringContext, pool: _Pooling, value: Formula) -> Slot:
+    shape = (pool.x.batch, math.prod(pool.out.sizes), 1, pool.x.channels)
+    out = evaluate(ctx.builder, value, shape, ctx.dtype(), exact=True)
+    out = out.view(pool.out._replace(channels_last=True).shape)
+    return from_channels_last(ctx.builder, out, pool.x.channels_last)
+
+
 def _indices(ctx: LoweringContext, pool: _Pooling, x: Slot) -> Slot:
     order, (batch, channels, given, _) = ctx.attr("index_order"), pool.x
     image = padded(given, 3)
@@ -99,7 +107,9 @@ def _indices(ctx: LoweringContext, pool: _Pooling, x: Slot) -> Slot:
 def _lower_max(ctx: LoweringContext) -> None:
     pool = _pooling(ctx)
     x = to_channels_last(ctx.builder, ctx["x"], pool.x.channels_last)
-    if ctx.wants("out"):
+    if ctx.wants("out") and ctx.is_exact and x.dtype not in BYTE_DTYPES:
+        ctx.give(_exactly(ctx, pool, of(exact_windows.maxima(ctx.builder, x, pool.window))))
+    elif ctx.wants("out"):
         ctx.results["out"] = _pooled(ctx, pool, x, "maximum", ctx.form()[0])
     if ctx.wants("indices"):
         ctx.results["indices"] = _indices(ctx, pool, x)
@@ -112,12 +122,18 @@ def _lower_average(ctx: LoweringContext) -> None:
     )
     if all(whole):  # one window covers it all, and a sum is quick in either layout
         spatial = range(1, x.rank - 1) if pool.x.channels_last else range(2, x.rank)
-        mean = of(sum_axes(builder, x, spatial)) / math.prod(pool.x.sizes)
-        ctx.compute(mean)
+        total = sum_axes(builder, x, spatial, exact=ctx.is_exact)
+        ctx.compute(of(total) / math.prod(pool.x.sizes), exact=ctx.is_exact)
         return
-    pooling = "padded_average" if ctx.attr("count_include_pad") else "average"
-    x = to_channels_last(builder, x, pool.x.channels_last)
-    ctx.results["out"] = _pooled(ctx, pool, x, pooling, ctx.dtype())
+    x, padded_too = (
+        to_channels_last(builder, x, pool.x.channels_last),
+        ctx.attr("count_include_pad"),
+    )
+    if ctx.is_exact:
+        means = exact_windows.means(builder, x, pool.window, count_padding=padded_too)
+        ctx.give(_exactly(ctx, pool, means))
+    else:
+        ctx.give(_pooled(ctx, pool, x, "padded_average" if padded_too else "average", ctx.dtype()))
 
 
 _SLIDING = (
@@ -157,6 +173,7 @@ OPERATORS = (
         ),
         infer=_infer_max,
         lower=_lower_max,
+        integers="computes",
         example=_EXAMPLE,
     ),
     Operator(
@@ -167,6 +184,7 @@ OPERATORS = (
         outputs=(_OUT,),
         infer=_infer_average,
         lower=_lower_average,
+        integers="computes",
         example=_EXAMPLE,
     ),
 )

@@ -15,6 +15,8 @@ def whole_dtype(schema: Schema, role: str, attrs: Mapping[str, Any]) -> str | No
     """The integer dtype that an input's numbers should have if they are all whole, if any."""
     if (spec := schema.input_named.get(role)) and spec.indices:
         return "int64"
+    if spec and spec.flags:
+        return "bool"
     if schema.integers == "compares":
         return "int64"
     wanted: str = attrs.get("dtype") or attrs.get("out_dtype") or ""
@@ -27,10 +29,17 @@ def whole_dtype(schema: Schema, role: str, attrs: Mapping[str, Any]) -> str | No
 
 def read(value: Any, whole: str | None) -> Tensor:
     """As `whole` if every number fits that, and otherwise as float32."""
-    if whole:
+    if whole and (whole != "bool" or _starts_with_flag(value)):
         with suppress(ServiceError):
             return read_as(value, whole)
     return read_as(value, "float32")
+
+
+def _starts_with_flag(value: Any) -> bool:
+    """Zeros and ones are numbers still: a mask of them is added to the scores."""
+    while isinstance(value, list) and value:
+        value = value[0]
+    return isinstance(value, bool)
 
 
 def widened(tensor: Tensor, dtype: str) -> Tensor:
