@@ -6,6 +6,7 @@ import zlib
 import ml_dtypes
 import numpy as np
 
+from ops.graphs import Graphs, is_public
 from ops.reference import REFERENCES
 from ops.values import BINARY, BYTES, FLOATS, constant, sample
 
@@ -101,6 +102,8 @@ def result_dtype(op, inputs, attrs, output):
     dtypes = data_dtypes(op, inputs)
     if op in BINARY and len(dtypes) == 2 and set(dtypes) <= set(BYTES):
         return dtypes[0]
+    if op == "max_pool" and dtypes[0] in BYTES:
+        return dtypes[0]
     kept = len(set(dtypes)) == 1 and dtypes[0] != "float64"
     return dtypes[0] if kept and (dtypes[0] in FLOATS or op in MOVE_DATA) else "float32"
 
@@ -144,21 +147,26 @@ def given(mapping):
 
 
 class Operators:
-    """The operators of one or more servers, each named for the code path that it takes."""
+    """The operators of one or more servers, each named for the code path that it takes.
 
-    def __init__(self, servers):
+    What a server would refuse as private goes to `graphs`.
+    """
+
+    def __init__(self, servers, graphs=None):
         self.servers = servers
+        self.graphs = graphs or {"default": Graphs()}
 
     def call(self, op, inputs, attrs=None, outputs=None, warm=False):
         """The outputs from each server, by a label for messages. None may run a slow kernel."""
-        results = {}
-        for path, server in self.servers.items():
+        results, public = {}, is_public(op, attrs)
+        for path, server in (self.servers if public else self.graphs).items():
             reply = server.call(op, inputs, attrs, outputs)
             kernels = reply["kernels"]
             where = f"{op} {attrs or {}!s:.300} on {path} ({', '.join(k['impl'] for k in kernels)})"
             assert kernels, f"{where}: no kernel is reported"
             assert not any(REFERENCE_KERNEL.search(k["impl"]) for k in kernels), f"{where}: slow"
-            assert not warm or all(k["cache"] == "hit" for k in kernels), f"{where}: a new plan"
+            if warm and public:
+                assert all(k["cache"] == "hit" for k in kernels), f"{where}: a new plan"
             results[where] = reply["outputs"]
         return results
 

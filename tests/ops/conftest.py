@@ -4,6 +4,7 @@ import pytest
 
 from harness import serve
 from ops.checks import Operators
+from ops.graphs import Graphs, graphs_elsewhere
 from ops.strategies import DEEP_EXAMPLES
 
 # Skylake and AVX2 have neither VNNI nor bfloat16, and Cascade Lake has only the first.
@@ -26,7 +27,11 @@ def everywhere(server):
             path: stack.enter_context(serve(*flags, env=env))
             for path, (flags, env) in OTHER_PATHS.items()
         }
-        yield Operators({"default": server, **others})
+        graphs = {
+            path: stack.enter_context(graphs_elsewhere(env, int(flags[1]) if flags else None))
+            for path, (flags, env) in OTHER_PATHS.items()
+        }
+        yield Operators({"default": server, **others}, {"default": Graphs(), **graphs})
 
 
 @pytest.fixture(scope="session")
