@@ -11,14 +11,12 @@ from contextlib import suppress
 from functools import partial
 from time import perf_counter
 from typing import Any
-from weakref import WeakValueDictionary
 
 from kernelserve import _native
 from kernelserve.errors import ServiceError, StartupError
 from kernelserve.formats.program import Program, leaves
 from kernelserve.formats.uploads import OnnxUpload
 from kernelserve.lowering.cost import ELEMENT_WORK, Limits
-from kernelserve.lowering.plan import Plan
 from kernelserve.messages import Call, Caller, Extent, ModelRun, ModelShapes, Result
 from kernelserve.settings import Settings
 from kernelserve.state.idempotency import AppliedWrites
@@ -28,23 +26,20 @@ from kernelserve.wire import Ref, Tensor
 from .binding import Binding, Bound
 from .budget import Budget
 from .cache import PlanCache
-from .execution import Build, Execution, Shared, Warming
-from .key import PlanKey
+from .execution import Execution, Shared
 from .machine import usable_cpus
 from .models import Model
 from .persistence import Persistence, copy_of
+from .planning import Planning
 from .programs import BoundProgram
 from .registry import Registry
 from .repository import Repository
 from .scheduler import Scheduler, Task
 
-# Anything larger takes long enough to plan, to bind or to hash that the event loop should not.
-_FEW_STEPS = 16
+# Anything larger takes long enough to bind or to hash that the event loop should not.
 _MANY_STEPS = 256
 _MANY_BYTES = 1 << 20
 _LONG_BODY = 64 << 10
-# A new revision is warmed for this many of the shapes that the last one served.
-_RECENT_SHAPES = 8
 
 Request = Call | Program | ModelRun | ModelShapes
 
@@ -81,7 +76,6 @@ class Engine:
             self._warm_model,
             self._rebalance,
         )
-        self._builds = WeakValueDictionary[PlanKey, Build]()
         self._timers: list[asyncio.Task[None]] = []
         self._persistence = (
             Persistence(settings.data_dir, self._store, self._applied, self._scheduler)
@@ -89,12 +83,13 @@ class Engine:
             else None
         )
 
-        weights = self._models.weight_bytes
+        self._settled_weights = weights = self._models.weight_bytes
         self.settings = settings = budget.settle(weights, self._store.stats()["bytes"])
         self._store.max_bytes = settings.max_store_bytes
         _native.set_pack_limit(settings.pack_bytes)
         self._cache = PlanCache(settings.cache_entries, settings.cache_bytes, _limits(settings))
         self._shared = Shared(self._cache, self._store, self._applied)
+        self._planning = Planning(self._cache, self._scheduler, self._builder)
 
     async def start(self, plans: Iterable[Call | Program | ModelShapes]) -> None:
         """Returns when the models' shapes and `plans` are warm."""
@@ -106,16 +101,21 @@ class Engine:
             except ServiceError as error:
                 raise error.within(model.name) from None
         for request in plans:
-            await self._warm(await self._bind_anywhere(request), Caller(), self._start_up_limits)
+            await self._planning.warm(await self._bind_anywhere(request), self._start_up_limits)
         if seconds := self.settings.reload_interval:
             self._timers.append(asyncio.create_task(self.repository.reload_every(seconds)))
 
     async def close(self) -> None:
         for timer in self._timers:
             timer.cancel()
-        await self._scheduler.run(Task(lambda: None, Caller(), math.inf), bounded=False)
-        if self._persistence:
-            await self._persistence.close()
+        self.repository.close()
+        await self._scheduler.idle()
+        try:
+            if self._persistence:
+                await self._persistence.close()
+        finally:  # A thread that is inside a kernel when the interpreter ends would crash it.
+            await self._loader.idle()
+            await self._builder.idle()
 
     async def execute(self, request: Call | Program | ModelRun, caller: Caller) -> Result:
         started = perf_counter()
@@ -131,8 +131,8 @@ class Engine:
         plan, cache = self._cache.find(bound.key), "hit"
         seconds = perf_counter() - started
         if plan is None:
-            (plan, building), cache = await self._build(bound, caller, self._cache.limits), "miss"
-            seconds += building
+            plan, building = await self._planning.build(bound, self._cache.limits, caller)
+            seconds, cache = seconds + building, "miss"
         result = await self._scheduler.run(Execution(self._shared, plan, bound, cache, caller))
         result.prepare_us += seconds * 1e6
         if bound.content:
@@ -141,7 +141,8 @@ class Engine:
 
     async def warm(self, request: Call | Program | ModelShapes, caller: Caller) -> bool:
         """Builds a plan, folds its constants and packs its weights. Says whether it is new."""
-        return await self._warm(await self._bind_anywhere(request), caller, self._cache.limits)
+        bound = await self._bind_anywhere(request)
+        return await self._planning.warm(bound, self._cache.limits, caller)
 
     async def upload(self, source: Program | OnnxUpload, caller: Caller) -> dict[str, Any]:
         """Stores a program or an ONNX file as a model, and describes it."""
@@ -254,47 +255,25 @@ class Engine:
             return await asyncio.to_thread(self._bind, request)
         return self._bind(request)
 
-    async def _build(
-        self, bound: Bound, caller: Caller, limits: Limits, *, bounded: bool = True
-    ) -> tuple[Plan, float]:
-        """A long build takes a turn in a queue, and serves all who wait for it."""
-        build = Build(self._cache, bound, limits)
-        if bound.steps <= _FEW_STEPS and not bound.imported:
-            return build.finish()
-        build = self._builds.setdefault(bound.key, build)
-        scheduler = self._builder if bound.imported else self._scheduler
-        return await scheduler.run(Task(build.finish, caller, math.inf), bounded=bounded)
-
-    async def _warm(
-        self, bound: Bound, caller: Caller, limits: Limits, *, bounded: bool = True
-    ) -> bool:
-        known = self._cache.find(bound.key)
-        plan = known or (await self._build(bound, caller, limits, bounded=bounded))[0]
-        await self._scheduler.run(Warming(plan, bound.binding, caller), bounded=False)
-        return known is None
-
     async def _warm_model(self, model: Model) -> None:
-        """Its declared shapes must work. Those of the revision that it replaces may not."""
-        warm = partial(self._warm, caller=Caller(), bounded=False)
-        for dims in model.warmup:
-            bound = model.bind(ModelShapes(model.name, dims))
-            await warm(bound, limits=self._start_up_limits)
-        old = self._models.served.get(model.name, model)
-        keys = [] if old is model else self._cache.keys_of(old.content.revision)
-        for request in model.likely_requests(keys[:_RECENT_SHAPES]):
-            with suppress(ServiceError):
-                await warm(model.bind(request), limits=self._cache.limits)
+        replaced = self._models.served.get(model.name)
+        await self._planning.warm_model(model, self._start_up_limits, replaced)
 
     async def _rebalance(self) -> None:
         """Takes the models' weights out of the budget anew."""
+        if (weights := self._models.weight_bytes) != self._settled_weights:
+            self._settled_weights = weights
+            self._resettle()
+        await asyncio.to_thread(gc.collect)  # a refused call's traceback may hold an old revision
+
+    def _resettle(self) -> None:
         stats = self._store.stats()
         variables = stats["max_bytes"] - stats["bytes_for_constants"]
-        limits = self._budget.resettle(self.settings, self._models.weight_bytes, variables)
+        limits = self._budget.resettle(self.settings, self._settled_weights, variables)
         self._store.resize(limits.max_store_bytes)
         _native.set_pack_limit(limits.pack_bytes)
         self.settings.max_store_bytes = limits.max_store_bytes
         self.settings.pack_bytes = limits.pack_bytes
-        await asyncio.to_thread(gc.collect)  # a refused call's traceback may hold an old revision
 
     def _forget(self, revision: str, weight_bytes: int) -> None:
         self._cache.drop(revision)

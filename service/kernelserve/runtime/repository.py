@@ -36,6 +36,7 @@ class _Entry:
 
     files: list[Path] = field(default_factory=list)
     fingerprint: layout.Fingerprint | None = None
+    was_read: bool = False  # if not, it may lack a file that is not among `files`
     problem: str | None = None
     unloaded: bool = False
 
@@ -64,12 +65,17 @@ class Repository:
         self._on_change = on_change
         self._entries: dict[str, _Entry] = {}
         self._is_one_model = False
+        self._is_closed = False
         self._reloading = asyncio.Lock()
         self._load_at_start()
 
     @property
     def failing(self) -> int:
         return sum(entry.problem is not None for entry in self._entries.values())
+
+    def close(self) -> None:
+        """A reload that is under way starts on no other model."""
+        self._is_closed = True
 
     async def reload(self) -> dict[str, list[str]]:
         """The names that have a new revision, and those that have gone."""
@@ -173,6 +179,8 @@ class Repository:
 
     async def _replace(self, name: str, path: Path) -> bool:
         """Whether the name now has another revision."""
+        if self._is_closed:
+            raise ServiceError("draining", "the server is shutting down")
         read = Task(partial(self._read, name, path), Caller(), math.inf)
         last_problem = self._entries.setdefault(name, _Entry()).problem
         model, entry = await self._loader.run(read, bounded=False), self._entries[name]
@@ -196,21 +204,23 @@ class Repository:
     def _read(self, name: str, path: Path) -> Model | None:
         """Slow. It notes what it saw, and any problem, in the name's entry."""
         entry = self._entries.setdefault(name, _Entry())
-        watched, model = [*entry.files, *layout.nearby(path)], None
-        before = layout.fingerprint(path, watched)
+        before = layout.fingerprint(path, [*entry.files, *layout.nearby(path)])
         try:
             layout.check_name(name, path)
             model, files = self._registry.read(name, path, self._limits)
             after = layout.fingerprint(path, files)
             if any(before.get(file, stamp) != stamp for file, stamp in after.items()):
                 raise StartupError("its files changed while they were being read")
-            entry.files, entry.fingerprint, entry.problem = files, after, None
+            entry.files, entry.fingerprint, entry.was_read, entry.problem = files, after, True, None
             return model
         except (ServiceError, StartupError) as error:
             entry.problem = str(error)
         except MemoryError:
             entry.problem = "the server lacks the memory to load it"
-        entry.fingerprint = before
+        except Exception:  # which must not keep the other models from loading
+            _log.exception("loading a model failed", extra={"fields": {"model": name}})
+            entry.problem = "a fault in the server; its log has the details"
+        entry.fingerprint, entry.was_read = before, False
         return None
 
     def _find(self) -> dict[str, Path]:
@@ -232,8 +242,7 @@ class Repository:
         changes: dict[str, layout.Fingerprint] = {name: {} for name in entries if name not in paths}
         for name, path in paths.items():
             entry = entries.get(name) or _Entry()
-            is_served = entry.fingerprint and not entry.problem
-            watched = entry.files if is_served else [*entry.files, *layout.nearby(path)]
+            watched = entry.files if entry.was_read else [*entry.files, *layout.nearby(path)]
             seen = layout.fingerprint(path, watched)
             if seen != entry.fingerprint and not entry.unloaded:
                 changes[name] = seen

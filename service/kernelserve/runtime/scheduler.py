@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import asyncio
 import logging
+import math
 import threading
 import time
 from collections import deque
@@ -111,6 +112,10 @@ class Scheduler:
         if not self._watching:
             self._watch_later()
         return await job.future
+
+    async def idle(self) -> None:
+        """Returns once the jobs that are here now have had their turn."""
+        await self.run(Task(lambda: None, Caller(), math.inf), bounded=False)
 
     async def _let_others_arrive(self) -> None:
         """Lets the requests that have already been read get this far. It waits for no new one."""
