@@ -43,6 +43,7 @@ def test_it_says_all_that_is_wrong_with_every_model(tmp_path):
 
 
 def test_nothing_to_check_is_a_failure(tmp_path):
-    for path, cause in [(tmp_path, "no model"), (tmp_path / "absent.onnx", "No such file")]:
-        finished = check(path)
+    (tmp_path / "model.pt").touch()
+    for name, cause in {"": "no model", "a.onnx": "No such file", "model.pt": "ends in"}.items():
+        finished = check(tmp_path / name)
         assert finished.returncode == 1 and cause in finished.stderr

@@ -27,6 +27,8 @@ def is_one_model(root: Path) -> bool:
     """Rather than a folder of models."""
     if is_onnx_file(root) or exists(root / PROGRAM_FILE) or exists(root / ONNX_FILE):
         return True
+    if root.is_file():
+        raise StartupError(f"{root} is neither a folder nor a file whose name ends in .onnx")
     # `onnx` and `1` may also be the names of models, beside others.
     others = (each for each in _entries(root) if each.is_dir() and each.name != "onnx")
     return bool(usual_onnx(root)) and not any(

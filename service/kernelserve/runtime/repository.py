@@ -204,7 +204,9 @@ class Repository:
     def _read(self, name: str, path: Path) -> Model | None:
         """Slow. It notes what it saw, and any problem, in the name's entry."""
         entry = self._entries.setdefault(name, _Entry())
-        before = layout.fingerprint(path, [*entry.files, *layout.nearby(path)])
+        # A folder may be vast, so it is looked through only for a model that has failed.
+        nearby = layout.nearby(path) if entry.problem else ()
+        before = layout.fingerprint(path, [*entry.files, *nearby])
         try:
             layout.check_name(name, path)
             model, files = self._registry.read(name, path, self._limits)
