@@ -18,6 +18,8 @@ from kernelserve.ops import OPERATORS
 def test_every_example_runs(small):
     paths = small.request("GET", "/openapi.json").body["paths"]
     for path, operations in paths.items():
+        if path.startswith("/v2/repository/models/"):  # no example could name a server's own model
+            continue
         for method, operation in operations.items():
             shown = {
                 each["name"]: example["value"]
@@ -72,6 +74,7 @@ def test_schemathesis_finds_no_fault(small, tmp_path):
         *(sys.executable, "-m", "schemathesis.cli", "run", f"{small.url}/openapi.json"),
         *("--checks", checks, "--phases", "examples,fuzzing", "--seed", "1"),
         *("--max-examples", examples or "5", "--suppress-health-check", "all"),
+        *("--exclude-path", "/v2/repository/models/{name}/unload"),  # other tests need the model
         *([] if examples else ["--exclude-path-regex", "^/v1/ops/(?!(matmul|sum|slice)$)"]),
     ]
     ended = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)

@@ -240,18 +240,21 @@ async def _server_metadata(request: Request) -> Reply:
     return request.reply({"name": "kernelserve", "version": __version__, "extensions": extensions})
 
 
-@router.post("/v2/repository/index", **_inference("The models of --models, and their state"))
+@router.post(
+    "/v2/repository/index",
+    **_inference("The models of --models, and their state", reply=named("Index")),
+)
 async def _repository_index(request: Request) -> Reply:
     return await v2_repository.index(request)
 
 
 @router.post("/v2/repository/models/{name}/load", **_inference("Load or reload a model"))
-async def _repository_load(request: Request, name: _UploadName) -> Reply:
+async def _repository_load(request: Request, name: str) -> Reply:
     return await v2_repository.load(request, name)
 
 
 @router.post("/v2/repository/models/{name}/unload", **_inference("Unload a model"))
-async def _repository_unload(request: Request, name: _UploadName) -> Reply:
+async def _repository_unload(request: Request, name: str) -> Reply:
     return await v2_repository.unload(request, name)
 
 

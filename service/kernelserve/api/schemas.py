@@ -148,6 +148,9 @@ COMPONENTS: dict[str, Schema] = {
         {"model_name": STRING, "parameters": _TIMING, "outputs": _list(record(_V2_TENSOR))},
         *("model_name", "outputs"),
     ),
+    "Index": _list(
+        record(dict.fromkeys(("name", "version", "state", "reason"), STRING), "name", "state")
+    ),
     "InferError": record({"error": STRING}, "error"),
 }
 
@@ -163,7 +166,12 @@ def call(operator: Operator) -> Schema:
     name = STRING
     if not any(each.many for each in operator.outputs):
         name = STRING | {"enum": [each.name for each in operator.outputs]}
-    body = {"inputs": inputs, "attrs": attrs, "outputs": _list(name)}
+    body = {
+        "inputs": inputs,
+        "attrs": attrs,
+        "outputs": _list(name),
+        "profile": _ANY_CALL["profile"],
+    }
     return _closed(body, "inputs", *(["attrs"] if required else []))
 
 
