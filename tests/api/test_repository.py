@@ -83,3 +83,11 @@ def test_an_upload_runs_and_is_unloaded(served, client):
     assert name.encode() not in served.request("GET", "/metrics").body
     client.unload_model(name)
     assert not client.is_model_ready(name)
+
+
+def test_a_reply_names_the_revision(served):
+    body = b'{"inputs": [{"name": "ids", "datatype": "INT32", "shape": [1, 1], "data": [3]}]}'
+    reply = served.request("POST", "/v2/models/a/infer", body)
+    assert ok(reply)["outputs"][0]["data"] == encoded([[3]]).ravel().tolist()
+    revision = ok(served.request("GET", "/v1/models/a"))["revision"]
+    assert reply.headers["Kernelserve-Revision"] == revision

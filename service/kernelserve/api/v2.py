@@ -256,11 +256,13 @@ async def _reply(
         document["id"] = options.id
     text = await encoding.dump_json({**document, "parameters": None}, as_text)
     timing, timing_header = close_timing(request, result, decoded, executed)
-    header = finish_json(text, timing | ({"revision": result.revision} if result.revision else {}))
+    header, headers = finish_json(text, timing), [timing_header]
+    if result.revision:  # not among the parameters, which callers take to be all times
+        headers.append((b"kernelserve-revision", result.revision.encode()))
     if not as_binary:
-        return Reply(JSON, header, timing_header)
+        return Reply(JSON, header, *headers)
     length = (_HEADER_LENGTH, b"%d" % sum(map(len, header)))
-    return Reply(b"application/octet-stream", [*header, *as_binary], timing_header, length)
+    return Reply(b"application/octet-stream", [*header, *as_binary], *headers, length)
 
 
 def _dense_parts(name: str, value: Tensor | Sparse) -> list[tuple[str, Any]]:
