@@ -217,6 +217,14 @@ def test_what_takes_real_sizes_is_converted_for_each(body):
     assert model.deciding == () and model.graph(["s"]).outputs["s"].type.shape == (3,)
 
 
+def test_the_length_after_a_convolution_is_the_one_that_the_exporter_works_out():
+    body = f"""{SHAPE}  l = Gather(s, two)  short = Sub(l, two)  half = Div(short, two)
+    r = Range(zero, half, one)  ramp = Cast<to=1>(r)  c = Conv<strides=[2]>(x, w)
+    y = Add(c, ramp)"""
+    proto = of_x(body, x="float[n, 2, t]", w=floats(3, 2, 4), **NUMBERS)
+    assert str(compare(proto).graph(["y"]).outputs["y"].type) == "[n, 3, (t // 2) - 1]"
+
+
 def test_every_input_that_decides_a_shape_is_found():
     proto = parse(
         """(float[n, 6] x, int64[2] to, float gain, int64[n] lengths, bool flip)

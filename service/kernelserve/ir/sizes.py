@@ -334,4 +334,4 @@ def _without(factors: _Product, others: _Product) -> _Product:
 
 
 def _grouped(size: Size) -> str:
-    return f"({size})" if len(_terms(size)) > 1 else str(size)
+    return str(size) if isinstance(size, int) or _as_factor(size) else f"({size})"

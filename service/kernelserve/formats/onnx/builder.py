@@ -108,10 +108,10 @@ class Builder:
         return size in self._naturals or sizes.is_natural(size, self.floors)
 
     def assume_natural(self, size: Size) -> None:
-        """Notes that a run in which this is negative fails anyway."""
+        """Notes that no valid input makes this negative."""
         if isinstance(size, Symbolic) and size not in self._naturals:
             self._naturals.add(size)
-            if bound := sizes.solve(size, -1):
+            if (bound := sizes.solve(size, -1)) and bound[1] >= 0:
                 name, too_small = bound
                 self.floors[name] = max(self.floors.get(name, 0), too_small + 1)
 

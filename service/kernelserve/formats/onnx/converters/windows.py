@@ -59,12 +59,9 @@ def Conv(
     **window: Unpack[Window],
 ) -> Term:
     """1 to 3 spatial dimensions."""
-    arguments = convolution(x, weight, group, window)
-    out = b.emit("conv", x.dtype, bias=bias, **arguments)
-    if not arguments["padding"]:  # then the window has to fit at least once
-        for size, before in zip(out.shape[2:], x.shape[2:], strict=True):
-            if b.is_natural(before - 1):  # but nothing at all may give nothing
-                b.assume_natural(size - 1)
+    out = b.emit("conv", x.dtype, bias=bias, **convolution(x, weight, group, window))
+    for size in out.shape[2:]:  # the window has to fit at least once
+        b.assume_natural(size - 1)
     return out
 
 
