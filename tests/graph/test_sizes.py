@@ -57,6 +57,13 @@ def test_a_limit_on_a_size_is_one_on_its_name():
     assert sizes.solve(A + B, 10) is sizes.solve(-A, 10) is None
 
 
+def test_a_deeply_nested_size_can_be_written():
+    size = A
+    for _ in range(40):
+        size = sizes.maximum(size // -3, B)
+    assert str(size).count("max") == 40
+
+
 def test_a_size_that_keeps_growing_gets_a_fresh_name():
     size = A
     for _ in range(2000):

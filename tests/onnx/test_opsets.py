@@ -82,6 +82,7 @@ F32 = np.float32
         (13, "y = ReduceL2<axes=[-1]>(x)", {}),
         (11, "y = ReduceLogSumExp<axes=[1], keepdims=0>(x)", {}),
         (11, "y = ReduceMean<axes=[1]>(x)", {"x": "int32[n, t]", "y": "int32"}),
+        (14, "s = Shape(x)  y = Mul(s, k)", {"y": "int64", "k": 2**62 + 1}),
         (14, "y = Mul(x, x)", {"x": "int8[n, t]", "y": "int8"}),
         (14, "y = Div(x, k)", {"x": "int64[n, t]", "y": "int64", "k": -7}),
         (14, "y = Add(x, k)", {"x": "int64[n, t]", "y": "int64", "k": 2**60 + 1}),

@@ -96,10 +96,9 @@ class Symbolic:
         return None
 
     def __str__(self) -> str:
-        texts = (
-            "*".join(map(str, product if n == 1 and product else (n, *product)))
-            for product, n in sorted(self.terms, key=lambda term: (not term[0], str(term[0])))
-        )
+        # Each factor is written once, or nested ones would take exponential time.
+        terms = sorted((not product, list(map(str, product)), n) for product, n in self.terms)
+        texts = ("*".join(each if n == 1 and each else [str(n), *each]) for _, each, n in terms)
         return " + ".join(texts).replace("+ -1*", "- ").replace("+ -", "- ")
 
     __repr__ = __str__
@@ -223,8 +222,8 @@ def _least_factor(factor: str | _Call, floors: Mapping[str, int]) -> float:
 
 
 def is_simple(size: Size) -> bool:
-    """Whether arithmetic on it is still quick."""
-    return _weight(size) <= _HEAVIEST and all(abs(n) < LARGEST for _, n in _terms(size))
+    """Whether arithmetic on it is still quick, and far from overflowing."""
+    return _weight(size) <= _HEAVIEST and all(abs(n) < 1 << 31 for _, n in _terms(size))
 
 
 def can_evaluate(size: Size) -> bool:

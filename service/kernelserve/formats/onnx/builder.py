@@ -190,6 +190,8 @@ class Builder:
     def _note(self, node: Node) -> None:
         for value in node.outputs.values():
             for size in value.type.shape:
+                if isinstance(size, Symbolic) and not sizes.is_simple(size):
+                    raise NeedsSizes
                 self.assume_natural(size)
             self.limits.check_shape([s if isinstance(s, int) else 1 for s in value.type.shape])
         lists = (each for each in node.attrs.values() if isinstance(each, tuple))
