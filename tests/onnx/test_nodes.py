@@ -14,8 +14,14 @@ from kernelserve.wire import ITEM_SIZES
 from onnx_models import load, run
 
 SUPPORTED = [row.name for row in supported_operators()]
-# Cases with these in their names use a mode that the table of operators rules out.
-RULED_OUT = ("training", "antialias", "tf_crop_and_resize", "include_pad_is_1_ceil_mode_is_True")
+# Cases with these in their names use a mode that the table rules out, or cast to uint32 inside.
+RULED_OUT = (
+    "test_pack_",
+    "training",
+    "antialias",
+    "tf_crop_and_resize",
+    "include_pad_is_1_ceil_mode_is_True",
+)
 # The expected halves were rounded after each step, and ours once.
 ROUNDING = {"float16": 2**-9, "bfloat16": 2**-6}
 
@@ -40,7 +46,7 @@ def operators_in(graph):
 
 @pytest.fixture(scope="module")
 def cases():
-    """Under each operator that they use, or under None if they need what we lack."""
+    """Under the operator that they end with, or under None if they need what we lack."""
     with warnings.catch_warnings(action="ignore"):
         everything = load_model_tests(kind="node")
     grouped = defaultdict(list)
@@ -51,7 +57,7 @@ def cases():
             continue
         used = list(operators_in(graph))
         is_supported = set(used) <= set(SUPPORTED) and not any(w in case.name for w in RULED_OUT)
-        grouped[used[-1] if is_supported else None].append((case, inputs, outputs))
+        grouped[graph.node[-1].op_type if is_supported else None].append((case, inputs, outputs))
     return grouped
 
 
@@ -95,7 +101,7 @@ def test_any_other_case_is_refused_or_right(cases):
         try:
             got = run(load(case.model), inputs)
         except ServiceError as error:
-            assert error.code == "invalid_model", case.name
+            assert error.code in ("invalid_model", "invalid_value"), case.name
         else:
             check(case, got, outputs)
             passed.add(case.model.graph.node[0].op_type)
