@@ -86,6 +86,7 @@ std::shared_ptr<Block> packed_weight(const ConvolutionShape& shape, const Buffer
 KernelPtr make_convolution(const ConvolutionShape& shape, const Epilogue& epilogue) {
   const SingleThreaded single_threaded;
   if (auto kernel = convolution::make_depthwise(shape, epilogue)) return kernel;
+  if (convolution::prefers_patches(shape)) return convolution::make_patched(shape, epilogue);
   if (auto kernel = convolution::make_banded(shape, epilogue)) return kernel;
   return convolution::make_patched(shape, epilogue);
 }

@@ -26,6 +26,7 @@ KernelPtr make_depthwise(const ConvolutionShape& shape, const Epilogue& epilogue
 // oneDNN's convolution, on bands of rows. Null where it would be slow, inexact or out of its depth.
 KernelPtr make_banded(const ConvolutionShape& shape, const Epilogue& epilogue);
 // A matrix product with the patches under the window, which suits any shape.
+bool prefers_patches(const ConvolutionShape& shape);
 KernelPtr make_patched(const ConvolutionShape& shape, const Epilogue& epilogue);
 
 inline bool is_byte(DType dtype) { return dtype == DType::int8 || dtype == DType::uint8; }

@@ -11,6 +11,13 @@
 namespace kernelserve::convolution {
 namespace {
 
+bool is_one_line(const Window& window) {
+  const auto is_single = [](const Axis& axis) {
+    return axis.size == 1 && axis.out == 1 && axis.kernel == 1 && axis.before == 0;
+  };
+  return is_single(window.planes) && is_single(window.rows);
+}
+
 class Patched final : public Kernel {
  public:
   Patched(const ConvolutionShape& shape, const Epilogue& epilogue)
@@ -39,6 +46,8 @@ class Patched final : public Kernel {
     const Scratch row_sums(rows_ * sizeof(std::int32_t)), tiles(tile_bytes());
     const Scratch scratchpads(panels_.scratchpad_bytes());
     std::vector<Index> held(thread_count(), -1);  // the patches that each worker has staged
+    std::vector<Patches> gathered(thread_count());
+    const bool in_place = shape_.x == DType::float32 && panels_.reads_in_place();
 
     const auto multiply = [&](Index task, int worker) {
       const Index part = task / panels_.count(), panel = task % panels_.count();
@@ -46,16 +55,24 @@ class Patched final : public Kernel {
       const Range pixels{block * rows_, std::min((block + 1) * rows_, pixels_)};
       auto* sums = zero_points.of_weight ? row_sums.of<std::int32_t>(worker) : nullptr;
       if (std::exchange(held[worker], part) != part) {
-        const Source rows = gather(arguments, pixels, group, patches.of(worker));
-        const Index stride = rows.data == patches.of(worker) ? depth_ : shape_.groups * depth_;
-        panels_.stage(rows, {stride, 1}, pixels.size(), staged.of(worker), sums);
+        const Patches rows = gathered[worker] =
+            gather(arguments, pixels, group, patches.of(worker));
+        if (!in_place) {
+          panels_.stage(rows.first, {rows.stride, 1}, pixels.size(), staged.of(worker), sums);
+        }
         for (Index row = 0; sums && row < pixels.size(); ++row) sums[row] -= depth_ * zero_points.x;
       }
       const Rows<float> tile{tiles.of<float>(worker), panels_.width()};
       const char* filters =
           weights->data() + (group * panels_.count() + panel) * panels_.panel_bytes();
-      panels_.multiply(staged.of(worker), pixels.size(), filters, tile.data, scratchpads.of(worker),
-                       worker);
+      if (in_place) {
+        const auto& [rows, stride] = gathered[worker];
+        panels_.multiply_in_place({static_cast<const float*>(rows.data), stride}, pixels.size(),
+                                  filters, tile.data);
+      } else {
+        panels_.multiply(staged.of(worker), pixels.size(), filters, tile.data,
+                         scratchpads.of(worker), worker);
+      }
       const Index first = group * shape_.outputs + panel * panels_.width();
       finish(finisher, zero_points, sums, tile, pixels,
              {first, std::min(first + panels_.width(), (group + 1) * shape_.outputs)});
@@ -81,6 +98,11 @@ class Patched final : public Kernel {
     Index x = 0;
     bool of_weight = false;  // whether any of the weight's is not 0
     std::vector<std::uint32_t> weight, column_terms;
+  };
+
+  struct Patches {
+    Source first;
+    Index stride;
   };
 
   Index channels() const { return shape_.groups * shape_.outputs; }
@@ -136,36 +158,43 @@ class Patched final : public Kernel {
     return result;
   }
 
-  // One group's patches, each [taps, inputs]: in x itself if they are its pixels, and else in `to`.
-  Source gather(const Arguments& arguments, Range pixels, Index group, char* to) const {
+  // One group's patches, each [taps, inputs]: in x itself if each is a run of it, else in `to`.
+  Patches gather(const Arguments& arguments, Range pixels, Index group, char* to) const {
     const Window& window = shape_.window;
     const Axis& columns = window.columns;
     const Source x = arguments[kX].source(shape_.x) + group * shape_.inputs;
     const Index inputs = shape_.groups * shape_.inputs;
-    if (is_pointwise(window)) return x + pixels.begin * inputs;
+    if (is_pointwise(window)) return {x + pixels.begin * inputs, inputs};
 
     const Index tap_bytes = shape_.inputs * item_size(shape_.x);
     const bool is_dense = shape_.groups == 1 && columns.dilation == 1;
+    const Index image = pixels.begin / columns.out, start = pixels.begin % columns.out;
+    if (is_dense && is_one_line(window) && start + pixels.size() <= columns.out &&
+        columns.position(start) >= 0 &&
+        columns.position(start + pixels.size() - 1, columns.kernel - 1) < columns.size) {
+      return {x + (image * columns.size + columns.position(start)) * inputs,
+              columns.stride * inputs};
+    }
     const auto padding = static_cast<int>(arguments.scalar_or(kXZeroPoint, 0));
     std::memset(to, padding, pixels.size() * window.taps() * tap_bytes);
     for (Index pixel = pixels.begin; pixel < pixels.end;) {
       const Index line = pixel / columns.out, first = pixel % columns.out;
       const Index count = std::min(columns.out - first, pixels.end - pixel);
-      for_each_line_under(window, {window, line}, [&](Index start, Index i, Index j) {
+      for_each_line_under(window, {window, line}, [&](Index origin, Index i, Index j) {
         for (Index at = 0; at < count; ++at) {
           const Index tap = (pixel - pixels.begin + at) * window.taps() +
                             (i * window.rows.kernel + j) * columns.kernel;
           const Range taps = columns.taps(first + at);
           const Index run = is_dense ? taps.size() : 1;
           for (Index k = taps.begin; k < taps.end; k += run) {
-            const Source from = x + (start + columns.position(first + at, k)) * inputs;
+            const Source from = x + (origin + columns.position(first + at, k)) * inputs;
             std::memcpy(to + (tap + k) * tap_bytes, from.data, run * tap_bytes);
           }
         }
       });
       pixel += count;
     }
-    return {shape_.x, to};
+    return {{shape_.x, to}, depth_};
   }
 
   void finish(const Finisher& finisher, const ZeroPoints& zero_points, const std::int32_t* row_sums,
@@ -193,6 +222,16 @@ class Patched final : public Kernel {
 };
 
 }  // namespace
+
+// Large weights gain more from our product's prefetching than copying out the patches costs. It
+// depends on the weight alone, so that every size of input can share a pack.
+bool prefers_patches(const ConvolutionShape& shape) {
+  const bool is_plain = shape.x == DType::float32 && shape.weight == DType::float32 &&
+                        shape.groups == 1 && shape.outputs >= 64;
+  const bool copies_little = shape.window.taps() == shape.window.columns.kernel;
+  return loop_takes_all_rows() && is_plain &&
+         shape.outputs * depth_of(shape) >= (copies_little ? 192 : 2048) * 1024;
+}
 
 KernelPtr make_patched(const ConvolutionShape& shape, const Epilogue& epilogue) {
   return std::make_shared<Patched>(shape, epilogue);

@@ -1,6 +1,8 @@
 // The shape of the panels, and the primitives that multiply by them.
 #include "kernels/panels.h"
 
+#include <string_view>
+
 #include "core/threads.h"
 #include "loops/loops.h"
 
@@ -33,6 +35,11 @@ Index depth_step(DType computed) {
 }
 
 }  // namespace
+
+bool loop_takes_all_rows() {
+  static const bool takes_all = std::string_view(loops().name) == "avx512";
+  return takes_all;
+}
 
 Panels::Panels(DType rows_dtype, PanelSource source, Index depth, Index columns, Index width)
     : rows_dtype_(rows_dtype), source_(std::move(source)), depth_(depth), columns_(columns) {
@@ -95,7 +102,7 @@ void Panels::find_strips() {
 
 // 16 rows are ours too, but not as the end of a longer run, which one primitive takes whole.
 Index Panels::rows_for_loop(Index rows) const {
-  return strip_ == 0 ? 0 : rows == kRowStep ? rows : rows % kRowStep;
+  return strip_ == 0 ? 0 : loop_takes_all_rows() || rows == kRowStep ? rows : rows % kRowStep;
 }
 
 std::string Panels::name(Index rows) const {
@@ -148,13 +155,15 @@ void Panels::add_primitive(Index rows) {
 
 // Blocks are a multiple of 16 rows or fewer than 16, which makes 23 primitives for all counts.
 void Panels::support(Index rows) {
-  const Index rest = (rows - rows_for_loop(rows)) % kMostRows;
+  rows -= rows_for_loop(rows);
+  const Index rest = rows % kMostRows;
   if (rows >= kMostRows) add_primitive(kMostRows);
   if (rest >= kRowStep) add_primitive(rest - rest % kRowStep);
   if (rest % kRowStep > 0) add_primitive(rest % kRowStep);
 }
 
 void Panels::support_up_to(Index rows, Index exactly) {
+  if (reads_in_place()) return;
   for (Index block = 1; block <= std::min(rows, kMostRows); ++block) {
     const bool is_piece = block <= exactly || (block & (block - 1)) == 0;
     if (block % kRowStep == 0 || (is_piece && strip_ == 0)) add_primitive(block);
@@ -182,10 +191,16 @@ void Panels::multiply(const char* staged, Index rows, const char* packed, float*
     tile += block * width_;
     rows -= block;
   }
+  if (own > 0)
+    multiply_in_place({reinterpret_cast<const float*>(staged), depth_}, own, packed, tile);
+}
+
+void Panels::multiply_in_place(Rows<const float> x, Index rows, const char* packed,
+                               float* tile) const {
   const auto* weights = reinterpret_cast<const float*>(packed);
-  for (Index at = 0; own > 0 && at < width_; at += strip_, weights += strip_stride_) {
-    loops().row_product(reinterpret_cast<const float*>(staged), own, {weights, strip_}, depth_,
-                        std::min(strip_, width_ - at), {tile + at, width_});
+  for (Index at = 0; at < width_; at += strip_, weights += strip_stride_) {
+    loops().row_product(x, rows, {weights, strip_}, depth_, std::min(strip_, width_ - at),
+                        {tile + at, width_});
   }
 }
 

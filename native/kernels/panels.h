@@ -11,6 +11,7 @@
 #include "core/kernel.h"
 #include "core/onednn.h"
 #include "kernels/matrix.h"
+#include "loops/loops.h"
 
 namespace kernelserve {
 
@@ -32,6 +33,10 @@ struct Quantization {
   std::vector<float> scales;         // x's times y's, for each column of each panel
   std::vector<float> y_zero_points;  // likewise; empty if they are all zero
 };
+
+// With AVX-512, our float32 loop outruns oneDNN for any number of rows, since it fetches the next
+// weights while it multiplies.
+bool loop_takes_all_rows();
 
 class Panels {
  public:
@@ -80,6 +85,9 @@ class Panels {
   // tile[rows, width] = staged rows * packed panel. It holds int32 for an integer product.
   void multiply(const char* staged, Index rows, const char* packed, float* tile, char* scratchpad,
                 int worker) const;
+  // Whether float32 rows need no staging, however far apart they lie.
+  bool reads_in_place() const { return rows_for_loop(kMostRows) > 0; }
+  void multiply_in_place(Rows<const float> x, Index rows, const char* packed, float* tile) const;
   // Writes the real values of an integer product's tile.
   void dequantize(const Quantization& quantization, const std::int32_t* row_sums, Index panel,
                   const char* packed, const float* tile, Index rows, Index columns, Target out,
@@ -109,7 +117,7 @@ class Panels {
   Method method_;
   dnnl::memory::desc layout_;
   // If the panel is made of row-major strips this wide, a few rows go through a loop of ours.
-  // That takes 0.6 of oneDNN's time for one row, and draws level at about 32.
+  // With AVX-512 they all do.
   Index strip_ = 0, strip_stride_ = 0;
   Index sums_offset_, panel_bytes_, scratchpad_bytes_ = 0;
   PrimitivePtr reorder_;                                      // null if the layout is plain

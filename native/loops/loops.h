@@ -155,8 +155,8 @@ struct Loops {
   // out = alpha * x + y, rounded once. out may be y.
   void (*axpy)(float alpha, Source x, Source y, Target out, Index count);
   // out[rows, columns] = x[rows, depth] * y[depth, columns]
-  void (*row_product)(const float* x, Index rows, Rows<const float> y, Index depth, Index columns,
-                      Rows<float> out);
+  void (*row_product)(Rows<const float> x, Index rows, Rows<const float> y, Index depth,
+                      Index columns, Rows<float> out);
   // out = tile + bias + residual, where either may be null. out may be the tile.
   void (*finish_tile)(Rows<const float> tile, const float* bias, Rows<const float> residual,
                       Rows<float> out, Index rows, Index columns);
