@@ -171,6 +171,31 @@ def test_images_stay_channels_last_between_convolutions(g):
     assert g.check(g.conv(y, g.weight(2, 6, 2, 2)))["transpose"] == 2
 
 
+def test_a_convolution_keeps_nan_through_its_relu(g):
+    def spoil(x):
+        x.flat[0] = np.nan
+
+    y = g.conv(g.input(B, 16, 9, 9), g.weight(32, 16, 3, 3), g.weight(32))
+    assert "relu" not in g.check(g.relu(y), spoil=spoil)
+
+
+@pytest.mark.parametrize(("value", "pad"), [(0, (0, 1, 2, 0)), (1, (0, 1)), (0, (-1, 1))])
+def test_only_padding_with_zeros_joins_the_convolution(g, value, pad):
+    y = g.conv(g.pad(g.input(B, 3, 5, 5), value, pad=pad), g.weight(4, 3, 3, 3), padding=(1, 0))
+    assert ("pad" not in g.check(y)) == (len(pad) == 4)
+
+
+def test_patches_become_tokens_without_a_transpose(g):
+    y = g.reshape(g.conv(g.input(B, 3, 4, 6), g.weight(5, 3, 2, 2)), shape=(B, 5, 15))
+    assert g.check(g.transpose(y, axes=(0, 2, 1))) == {"transpose": 1, "conv": 1}
+
+
+def test_instance_norm_stays_channels_last(g):
+    y = g.conv(g.input(B, 1, L + 9), g.weight(4, 1, 3))
+    y = g.conv(g.group_norm(y, g.weight(4), g.weight(4), groups=4), g.weight(1, 4, 3))
+    assert "transpose" not in g.check(y)
+
+
 def _rounded(g, x, scale=0.05):
     zero = np.uint8(120)
     q = g.quantize(x, out_scale=scale, out_zero_point=zero)

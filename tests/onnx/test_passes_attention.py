@@ -65,6 +65,27 @@ def test_masked_rows_and_nan_give_what_they_did(g, masking, fill, guarded):
     assert not {"transpose", "broadcast_to", "softmax"} & set(counts)
 
 
+@pytest.mark.parametrize("masking", ["added", "shown"])
+@pytest.mark.parametrize("fill", [-np.inf, LOWEST])
+@pytest.mark.parametrize("first", [0, 1])
+def test_a_causal_mask_is_not_built(g, masking, fill, first):
+    def positions(start, *shape):
+        return g.reshape(g.range(np.int64(start), np.int64(1), count=(L,)), shape=shape)
+
+    query, key, value = operands(g, keys=L)
+    earlier = g.less_equal(positions(0, 1, L), positions(first, L, 1))
+    padding = g.input(B, 1, 1, L, dtype="bool")
+    shown = g.function("minimum", earlier, padding, exact=True, out_dtype="bool")
+    result = attend(g, MASKS[masking](g, scores_of(g, query, key), shown, fill), value, True)
+    for operand in range(4):
+
+        def spoil(*feeds, operand=operand):
+            feeds[operand][0, -1, 0] = np.nan
+
+        counts = g.check(result, spoil=spoil, dims=[{"B": 2, "L": 130}])
+    assert ("range" not in counts) == (fill == -np.inf and first == 0)
+
+
 def test_a_scale_that_is_split_over_query_and_key(g):
     query, key, value = operands(g)
     key = g.transpose(g.reshape(split(g, key), shape=(-1, S, SIZE)), axes=(0, 2, 1))

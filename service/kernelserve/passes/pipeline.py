@@ -13,13 +13,23 @@ from kernelserve.lowering.slots import Slot
 from .constants import Deferred, Evaluator, resident_of
 from .prune import prune
 from .rewriter import rewrite
-from .rules import activations, attention, chains, layout, norms, products, quantized, simplify
+from .rules import (
+    activations,
+    attention,
+    chains,
+    layout,
+    masks,
+    norms,
+    products,
+    quantized,
+    simplify,
+)
 from .weights import readings
 
 # Each is one walk. A rule comes after those whose patterns it would break up.
 _STAGES = (
     (*activations.RULES, *norms.RULES, *quantized.RULES, *products.FIRST),
-    (*attention.RULES, *products.BEFORE_LAYOUT),
+    (*attention.RULES, *masks.RULES, *products.BEFORE_LAYOUT),
     (*layout.RULES, *norms.RULES),
     (*attention.AFTER_LAYOUT, *layout.AFTERWARDS, *products.RULES, *quantized.AFTER_LAYOUT),
     chains.RULES,

@@ -150,13 +150,6 @@ def scaled_operand(g: Rewriter, node: Node) -> Value | None:
     return None
 
 
-@rule("attention")
-def small_mask(g: Rewriter, node: Node) -> Value | None:
-    """The kernel broadcasts the mask itself."""
-    expanded = "mask" in node.inputs and moved(g, node["mask"], "broadcast_to")
-    return g.amend(node, mask=expanded["x"]) if expanded else None
-
-
 def _before_repeating(g: Rewriter, heads: Value) -> Value | None:
     """[..., kv_heads, S, E], if each of these was repeated to give `heads`."""
     merged = moved(g, heads, "reshape")
@@ -228,5 +221,5 @@ def heads_side_by_side(g: Rewriter, node: Node) -> Value | None:
     return g.transpose(g.reshape(result, (batch, rows, heads, size)), _HEADS_FIRST)
 
 
-RULES = (spelled_out, scaled_operand, small_mask, grouped_heads, heads_out_of_the_batch)
+RULES = (spelled_out, scaled_operand, grouped_heads, heads_out_of_the_batch)
 AFTER_LAYOUT = (heads_side_by_side,)

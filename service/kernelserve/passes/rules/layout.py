@@ -3,10 +3,13 @@ moving every transpose later until it meets its inverse."""
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
+from functools import partial
 
-from kernelserve.ir import shapes
+from kernelserve.ir import shapes, sizes
 from kernelserve.ir.graph import Node, Value
+from kernelserve.ir.shapes import Shape
 
 from ..elementwise import ELEMENTWISE, is_elementwise
 from ..rewriter import Rewriter, rule
@@ -97,6 +100,65 @@ def through_axes(g: Rewriter, node: Node) -> Value | None:
     return g.transpose(result, axes)
 
 
+def _facing_runs(before: Shape, after: Shape) -> list[tuple[list[int], Shape]] | None:
+    """A reshape in the smallest independent parts: some axes, and the sizes that they become."""
+    axes, wanted = [axis for axis, size in enumerate(before) if size != 1], list(after)
+    runs: list[tuple[list[int], Shape]] = []
+    while wanted:
+        pairs = itertools.product(range(len(axes) + 1), range(1, len(wanted) + 1))
+        for taken, given in pairs:
+            if sizes.product(before[a] for a in axes[:taken]) == sizes.product(wanted[:given]):
+                runs.append((axes[:taken], tuple(wanted[:given])))
+                axes, wanted = axes[taken:], wanted[given:]
+                break
+        else:
+            return None
+    return None if axes else runs
+
+
+@rule("reshape")
+def through_reshape(g: Rewriter, node: Node) -> Value | None:
+    """If the axes that it joins were neighbours before the transpose too."""
+    view = moved(g, node["x"], "transpose")
+    runs = view and moved(g, node.out) and _facing_runs(view.out.shape, node.out.shape)
+    if not view or not runs or 0 in node.out.shape:
+        return None
+    axes = permutation(view)
+    long = [axis for axis, size in enumerate(view["x"].shape) if size != 1]
+    placed: list[tuple[int, int]] = []  # for each axis of the result, its source's and its own
+    for run, made in runs:
+        sources = [long.index(axes[axis]) for axis in run] or [placed[-1][0] if placed else -1]
+        if sources != list(range(sources[0], sources[0] + len(sources))):
+            return None
+        placed += [(sources[0], len(placed) + index) for index in range(len(made))]
+    order = [axis for _, axis in sorted(placed)]
+    source = g.reshape(view["x"], [node.out.shape[axis] for axis in order])
+    return g.transpose(source, shapes.inverse(order))
+
+
+@rule("group_norm")
+def norm_of_each_channel(g: Rewriter, node: Node) -> Value | None:
+    """Spelled out, it takes fewer passes than it would with a transpose on either side."""
+    x, view = node["x"], moved(g, node["x"], "transpose")
+    if not view or permutation(view)[-1] == x.rank - 1 or x.shape[1] != node.attr("groups"):
+        return None
+    if x.rank < 3 or any(value.dtype != "float32" for value in (*node.reads(), node.out)):
+        return None
+    mean = partial(g.add, "reduce_mean", axis=tuple(range(2, x.rank)), keepdims=True)
+    centre = mean(x=x)
+    # A formula of its own, so that the centred tensor is never stored.
+    squares = g.add("formula", xs=[x, centre], code=(("subtract", 0, 1), ("multiply", 2, 2)))
+    deviation = g.add("sqrt", x=g.add("add", x=mean(x=squares), y=g.scalar(node.attr("epsilon"))))
+    scale, bias = (
+        g.reshape(node[role], (-1, *[1] * (x.rank - 2)))
+        if role in node.inputs
+        else g.scalar(absent)
+        for role, absent in (("scale", 1), ("bias", 0))
+    )
+    factor = g.add("divide", x=scale, y=deviation)
+    return g.add("add", x=g.add("multiply", x=g.add("subtract", x=x, y=centre), y=factor), y=bias)
+
+
 @rule("transpose")
 def only_ones_move(g: Rewriter, node: Node) -> Value | None:
     source = node["x"]
@@ -105,5 +167,5 @@ def only_ones_move(g: Rewriter, node: Node) -> Value | None:
     return g.reshape(source, node.out.shape) if is_view else None
 
 
-RULES = (windows, through_facing, through_axes)
+RULES = (windows, through_facing, through_axes, through_reshape, norm_of_each_channel)
 AFTERWARDS = (only_ones_move,)

@@ -136,7 +136,10 @@ def _along_outputs(product: Node, weight: Value) -> tuple[int, ...]:
 
 @rule(*ACTIVATIONS)
 def activation(g: Rewriter, node: Node) -> Value | None:
-    return _activated(g, node, node["x"], activation=node.operator.name)
+    name = node.operator.name
+    if name == "relu" and not g.producer(node["x"], "matmul"):  # a convolution's own may lose NaN
+        return _activated(g, node, node["x"], activation="clip", clip_min=0.0)
+    return _activated(g, node, node["x"], activation=name)
 
 
 @rule("clip")
@@ -186,6 +189,22 @@ def residual(g: Rewriter, node: Node) -> Value | None:
     return None
 
 
+@rule("conv")
+def padded_input(g: Rewriter, node: Node) -> Value | None:
+    pad, count = moved(g, node["x"], "pad"), node.out.rank - 2
+    if not pad or pad.attr("mode") != "constant" or node.attr("channels_last"):
+        return None
+    if "x_zero_point" in node.inputs or ("value" in pad.inputs and g.number(pad["value"]) != 0):
+        return None
+    pads = (*pad.attr("pad"), *[0] * 2 * count)
+    given = node.attrs.get("padding", (0,))
+    if isinstance(given, str) or not _is_fixed(*pads) or min(pads) < 0 or any(pads[2 * count :]):
+        return None
+    added = (*pads[0 : 2 * count : 2][::-1], *pads[1 : 2 * count : 2][::-1])
+    padding = tuple(more + given[at % len(given)] for at, more in enumerate(added))
+    return g.amend(node, x=pad["x"], padding=padding)
+
+
 def _cuts_columns(node: Node) -> bool:
     is_last = node.operator.name == "slice" and node.attr("axes") in ((-1,), (node.out.rank - 1,))
     return is_last and _is_fixed(*node.attr("starts"), *node.attr("ends"), node.out.shape[-1])
@@ -219,6 +238,6 @@ def split_product(g: Rewriter, node: Node) -> Value | None:
     return g.amend(product, **cut)
 
 
-FIRST = (transposed_weight, regrouped_rows)
+FIRST = (transposed_weight, regrouped_rows, padded_input)
 BEFORE_LAYOUT = (regrouped_rows, split_product)
 RULES = (transposed_factor, regrouped_rows, bias, scale, activation, clip, hard_swish, residual)
