@@ -5,7 +5,8 @@ import math
 import numpy as np
 import pytest
 
-from graphs import B, Builder, L
+from kernelserve.wire import to_array
+from rewriting import B, Builder, L, run
 
 
 @pytest.fixture
@@ -183,6 +184,18 @@ def test_a_convolution_keeps_nan_through_its_relu(g):
 def test_only_padding_with_zeros_joins_the_convolution(g, value, pad):
     y = g.conv(g.pad(g.input(B, 3, 5, 5), value, pad=pad), g.weight(4, 3, 3, 3), padding=(1, 0))
     assert ("pad" not in g.check(y)) == (len(pad) == 4)
+
+
+@pytest.mark.parametrize("padding", [0, 1])
+def test_a_large_convolution_reads_its_patches_in_place(g, padding):
+    x, weight = g.input(2, 256, 600), g.weight(256, 256, 3)
+    (ours,) = run(
+        g.returning(g.conv(x, weight, stride=(2,), padding=(padding,))), feeds := g.feeds({}), {}
+    )
+    padded = np.pad(feeds[0], [(0, 0), (0, 0), (padding, padding)]).astype(np.float64)
+    windows = np.lib.stride_tricks.sliding_window_view(padded, 3, axis=2)[:, :, ::2]
+    wanted = np.einsum("nctk,ock->not", windows, to_array(weight.constant), optimize=True)
+    np.testing.assert_allclose(ours, wanted, atol=1e-5 * np.abs(wanted).max())
 
 
 def test_patches_become_tokens_without_a_transpose(g):

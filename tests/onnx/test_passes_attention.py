@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 import pytest
 
-from graphs import LOWEST, B, Builder, L, S
+from rewriting import LOWEST, B, Builder, L, S
 
 HEADS, SIZE = 4, 8
 LONG = [{"B": 2, "L": 3, "S": 200}, {"B": 1, "L": 1, "S": 1}]

@@ -5,10 +5,10 @@ import gc
 import numpy as np
 import pytest
 
-from graphs import Builder, L, run
 from kernelserve import _native
 from kernelserve.passes import optimize, release_originals
 from kernelserve.passes.constants import is_released
+from rewriting import Builder, L, run
 
 
 @pytest.fixture

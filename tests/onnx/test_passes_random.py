@@ -5,8 +5,8 @@ import random
 import numpy as np
 import pytest
 
-from graphs import B, Builder, L
 from kernelserve.errors import ServiceError
+from rewriting import B, Builder, L
 
 DIMS = [{"B": 2, "L": 3}, {"B": 1, "L": 1}, {"B": 3, "L": 4}]
 

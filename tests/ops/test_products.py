@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from hypothesis import strategies as st
 
+from kernelserve import _native
 from ops.strategies import (
     activations,
     broadcastable_to,
@@ -97,8 +98,11 @@ def test_the_report_names_each_kernel_that_took_rows_once(server):
         return server.call("matmul", inputs)["kernels"][0]["impl"]
 
     assert impl(1) == impl(16) == "kernelserve:row_product"
-    assert "kernelserve" not in impl(32)
-    assert impl(33) == f"{impl(32)}+kernelserve:row_product"
+    if _native.info()["loops"] == "avx512":
+        assert impl(32) == impl(33) == "kernelserve:row_product"
+    else:
+        assert "kernelserve" not in impl(32)
+        assert impl(33) == f"{impl(32)}+kernelserve:row_product"
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

@@ -239,6 +239,9 @@ def can_evaluate(size: Size) -> bool:
 
 def total(sizes: Iterable[Size]) -> Size:
     """As `sum`, but in linear time."""
+    sizes = list(sizes)
+    if all(type(size) is int for size in sizes):
+        return sum(sizes)
     return _sum(term for size in sizes for term in _terms(size))
 
 

@@ -46,7 +46,8 @@ class PlanBuilder:
     def feed(self, like: Slot) -> Slot:
         """An input. All of them come before anything else."""
         self._feed_count += 1
-        return self._add(like.at(len(self._slots)))
+        index = len(self._slots)
+        return self._add(like if like.index == index else like.at(index))
 
     def is_feed(self, slot: Slot) -> bool:
         return slot.index < self._feed_count
@@ -122,10 +123,14 @@ class PlanBuilder:
 
     def cost(self, outputs: Sequence[Slot]) -> Cost:
         """Ragged tensors are taken to be all alive at once: their peak moves with the call."""
-        given = set(self._given())
-        made = {index: slot for index, slot in enumerate(self._slots) if index not in given}
-        ragged = (slot.elements * ITEM_SIZES[slot.dtype] for slot in made.values() if slot.ragged)
-        fixed = {index: slot.nbytes for index, slot in made.items() if not slot.ragged}
+        given, ragged, fixed = set(self._given()), [], [0] * (len(self._slots) + 1)
+        for index, slot in enumerate(self._slots):
+            if index in given:
+                continue
+            if slot.ragged:
+                ragged.append(slot.elements * ITEM_SIZES[slot.dtype])
+            else:
+                fixed[index] = slot.nbytes
         memory = sizes.total([self._peak_memory(fixed, outputs), *ragged, *self._held])
         cost = Cost(memory, sizes.total(self._work))
         self._limits.check(*(sizes.evaluate(each, self._rows) for each in cost))
@@ -178,21 +183,24 @@ class PlanBuilder:
     def _given(self) -> list[int]:
         return [*range(self._feed_count), *(slot.index for slot in self.numbers.values())]
 
-    def _peak_memory(self, nbytes: Mapping[int, int], outputs: Sequence[Slot]) -> int:
-        """Walks back through the launches; a slot is alive from its own until its last use."""
+    def _peak_memory(self, nbytes: Sequence[int], outputs: Sequence[Slot]) -> int:
+        """Walks back through the launches; a slot is alive from its own until its last use.
+
+        `nbytes` has an entry for each slot, and a last one of 0 for those that are absent.
+        """
         alive = {slot.index for slot in outputs}
         for launch in self._launches:
             if launch.outputs == [_ABSENT]:  # an update, whose inputs are held until the commit
                 alive.update(launch.inputs)
-        peak = total = sum(nbytes.get(index, 0) for index in alive)
+        peak = total = sum(nbytes[index] for index in alive)
         for launch in reversed(self._launches):
             for index in {*launch.inputs, *launch.outputs} - alive:
                 alive.add(index)
-                total += nbytes.get(index, 0)
+                total += nbytes[index]
             peak = max(peak, total + launch.scratch_bytes)
             for index in alive.intersection(launch.outputs):
                 alive.remove(index)
-                total -= nbytes.get(index, 0)
+                total -= nbytes[index]
         return peak
 
 

@@ -114,15 +114,20 @@ class _Planner:
         self._dropped |= {value: types[role] for role, value in node.outputs.items()}
 
     def _lower(self, node: Node) -> None:
-        inputs = {
-            role: [self._slots[value] for value in values] for role, values in node.inputs.items()
-        }
-        feeds = [slot for entries in inputs.values() for each in entries for slot in each.parts]
+        # Plain loops, since this runs for each step of a model whenever a call has a new length.
+        inputs: dict[str, list[Slots]] = {}
+        feeds: list[Slot] = []
+        forms: list[Hashable] = [node.operator, *node.attrs.items(), *node.outputs]
+        for role, values in node.inputs.items():
+            entries = inputs[role] = []
+            for value in values:
+                entries.append(each := self._slots[value])
+                feeds += each.parts
+                forms += role, _form(each)
         if write := node.write:
             self._note_write(node, write, inputs)
 
-        types = [(role, *(_form(each) for each in entries)) for role, entries in inputs.items()]
-        key = (node.operator, *types, *node.attrs.items(), *node.outputs)
+        key = tuple(forms)
         part = self._parts.get(key) or self._parts.setdefault(key, self._part(node, inputs))
         place = self._builder.include(part.builder, feeds, node.step)
         for role, value in node.outputs.items():
@@ -183,6 +188,8 @@ def _as_inferred(node: Node, results: Mapping[str, Slots], types: Types) -> dict
     checked: dict[str, Slots] = {}
     for role, inferred in types.items():
         result = results[role]
-        checked[role] = replace(result, bare=False) if isinstance(result, Slot) else result
+        checked[role] = (
+            replace(result, bare=False) if isinstance(result, Slot) and result.bare else result
+        )
         assert checked[role].type == inferred, f"{node}: lowered {result!r}, inferred {inferred!r}"
     return checked

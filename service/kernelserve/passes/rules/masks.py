@@ -39,7 +39,8 @@ def _function(g: Rewriter, value: Value) -> tuple[str | None, list[Value]]:
 
 def _conditions(g: Rewriter, shown: Value) -> list[Value]:
     """Those that must all hold."""
-    found, pending = [], [shown]
+    found: list[Value] = []
+    pending = [shown]
     while pending:
         function, operands = _function(g, value := pending.pop())
         is_and = function == "minimum" and all(each.dtype == "bool" for each in operands)
@@ -63,7 +64,7 @@ def _is_causal(g: Rewriter, shown: Value, lengths: Shape) -> bool:
     if shown.shape[-2:] != lengths:
         return False
     if (array := g.array(shown)) is not None:
-        return bool((array == np.tri(*array.shape[-2:], dtype=bool)).all())
+        return bool((array == np.tri(array.shape[-2], array.shape[-1])).all())
     function, operands = _function(g, shown)
     if function != "less_equal":
         return False

@@ -197,7 +197,7 @@ def padded_input(g: Rewriter, node: Node) -> Value | None:
     if "x_zero_point" in node.inputs or ("value" in pad.inputs and g.number(pad["value"]) != 0):
         return None
     pads = (*pad.attr("pad"), *[0] * 2 * count)
-    given = node.attrs.get("padding", (0,))
+    given = node.attr("padding") or (0,)
     if isinstance(given, str) or not _is_fixed(*pads) or min(pads) < 0 or any(pads[2 * count :]):
         return None
     added = (*pads[0 : 2 * count : 2][::-1], *pads[1 : 2 * count : 2][::-1])
