@@ -14,6 +14,7 @@ from deploy.container import stop, unpacked
 from deploy.tools import DEPLOY, KEY, background, free_port, get
 from harness import wait_until
 from kernelserve_client import Client
+from onnx_models import parse
 from ops import test_recorded as recorded
 from ops.checks import Operators
 
@@ -55,6 +56,14 @@ def check_health(image, port, status=0, **env):
 @pytest.mark.parametrize("name", recorded.CASES)
 def test_conformance(server, name):
     recorded.test_recorded_case_matches_cold_and_warm(Operators({"the image": server}), name)
+
+
+def test_it_serves_an_onnx_model(server):
+    weights = np.arange(6, dtype=np.float32).reshape(2, 3)
+    model = parse("(float[n, 2] x) => (float[n, 3] y) { y = MatMul(x, w) }", w=weights)
+    with Client(server.url) as ks:
+        result = ks.run_model(ks.load(model.SerializeToString()), {"x": np.eye(2, dtype="float32")})
+    np.testing.assert_array_equal(result.y, weights)
 
 
 def test_onednn_is_conda_forges(image, server):
