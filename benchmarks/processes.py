@@ -83,7 +83,7 @@ class Process:
         while not _answers(port, path):
             if not self.running or time.monotonic() > deadline:
                 raise self.failure("did not become ready")
-            time.sleep(0.05)
+            time.sleep(0.01)  # loading is timed by this
 
     def _signal_group(self, number: signal.Signals) -> None:
         with contextlib.suppress(ProcessLookupError):

@@ -1,6 +1,7 @@
 """Stock exports of real models, served from their folders, against ONNX Runtime."""
 
 import functools
+import re
 from collections import Counter
 
 import numpy as np
@@ -17,7 +18,25 @@ TOLERANCE = 2e-4  # of the largest value
 LUCK = 1.1
 
 # What is left of each model after fusion, at its first shape.
-OPERATORS = {}
+OPERATORS = {
+    "minilm": "36 matmul, 13 layer_norm, 6 attention, 3 gather, 2 formula, 1 reshape, 1 slice",
+    "minilm-int8": "36 matmul, 24 dynamic_quantize, 13 layer_norm, 6 attention, 3 gather, "
+    "2 formula, 1 reshape, 1 slice, 1 dequantize",
+    "distilbert": "38 matmul, 13 layer_norm, 6 attention, 3 gather, 3 reshape, 2 range, "
+    "2 formula, 2 broadcast_to, 1 slice, 1 add, 1 cast, 1 greater_equal, 1 concat, "
+    "1 gather_nd, 1 where",
+    "distilgpt2": "37 matmul, 13 layer_norm, 6 attention, 5 reshape, 2 gather, 2 range, "
+    "2 formula, 2 broadcast_to, 1 add, 1 cast, 1 concat, 1 gather_nd, 1 where",
+    "resnet50": "53 conv, 1 transpose, 1 max_pool, 1 reduce_mean, 1 reshape, 1 matmul",
+    "whisper": "24 matmul, 9 layer_norm, 4 attention, 2 conv, 1 transpose, 1 add",
+    "conformer": "42 matmul, 25 reshape, 22 layer_norm, 19 conv, 17 slice, 8 transpose, 8 add, "
+    "7 formula, 4 pad, 4 multiply, 4 attention, 2 reduce_mean",
+    "conformer-qdq": "171 formula, 50 matmul, 34 reshape, 32 quantize, 32 dequantize, "
+    "24 transpose, 22 layer_norm, 19 conv, 17 slice, 4 pad, 4 softmax, "
+    "2 reduce_mean",
+    "tagger": "10 reshape, 6 slice, 4 transpose, 4 lstm, 2 concat, 1 gather, 1 broadcast_to, "
+    "1 matmul",
+}
 
 
 @pytest.fixture(scope="module", params=MODELS)
@@ -65,7 +84,8 @@ def test_the_result_is_that_of_onnx_runtime(model, run, sample):
 
 def test_fusion_leaves_these_operators(model, run):
     kernels = run(model.samples()[0])["kernels"]
-    assert Counter(kernel["op"] for kernel in kernels) == OPERATORS[model.name]
+    wanted = {op: int(count) for count, op in re.findall(r"(\d+) (\w+)", OPERATORS[model.name])}
+    assert dict(Counter(kernel["op"] for kernel in kernels)) == wanted
 
 
 def test_no_step_runs_on_a_reference_kernel(model, run):
