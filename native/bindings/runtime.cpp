@@ -122,7 +122,9 @@ void bind_plan(py::module_& module) {
 void bind_runtime(py::module_& module) {
   py::class_<Block, std::shared_ptr<Block>>(module, "Block", py::buffer_protocol())
       .def_buffer([](const Block& block) { return bytes_of(block, false); });
-  module.def("allocate", [](Index bytes) { return view_of(std::make_shared<Block>(bytes)); });
+  module.def("allocate", [](Index bytes) {
+    return view_of(std::make_shared<Block>(bytes, Block::Lifetime::lasting));
+  });
 
   py::class_<Resident>(module, "Resident", py::buffer_protocol())
       .def(py::init([](const py::object& data, bool is_variable) {

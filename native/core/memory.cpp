@@ -57,14 +57,20 @@ class Pool {
  public:
   Pool() { idle_.reserve(kMostBlocksKept + 1); }
 
-  void* take(Index bytes) {
+  // Gives the smallest idle block of `bytes` to `most` bytes, and sets `bytes` to its size.
+  void* take(Index& bytes, Index most) {
     {
       const std::lock_guard lock(mutex_);
       // The block returned last is the likeliest to be in a CPU cache still.
-      const auto found = std::find_if(idle_.rbegin(), idle_.rend(),
-                                      [&](const Idle& block) { return block.bytes == bytes; });
+      auto found = idle_.rend();
+      for (auto block = idle_.rbegin(); block != idle_.rend() && most >= bytes; ++block) {
+        if (block->bytes < bytes || block->bytes > most) continue;
+        found = block;
+        most = block->bytes - 1;
+      }
       if (found != idle_.rend()) {
         void* data = found->data;
+        bytes = found->bytes;
         idle_.erase(std::next(found).base());
         idle_bytes_ -= bytes;
         return data;
@@ -134,10 +140,13 @@ void release_freed_memory() {
 #endif
 }
 
-Block::Block(Index bytes) : bytes_(bytes) {
+Block::Block(Index bytes, Lifetime lifetime) : bytes_(bytes) {
   if (bytes < 0 || bytes > Index{1} << 60) throw std::bad_alloc();
   if (!from_malloc(bytes)) {
-    data_ = pool().take(size_class(bytes));
+    // While lengths keep changing, the pool would otherwise gather blocks of every class.
+    const bool may_borrow = lifetime == Lifetime::brief && bytes < kHugePage;
+    capacity_ = size_class(bytes);
+    data_ = pool().take(capacity_, may_borrow ? 4 * capacity_ : capacity_);
   } else if (posix_memalign(&data_, kCacheLine, std::max<Index>(bytes, 1)) != 0) {
     throw std::bad_alloc();
   }
@@ -147,7 +156,7 @@ Block::~Block() {
   if (from_malloc(bytes_)) {
     std::free(data_);
   } else {
-    pool().give_back(data_, size_class(bytes_));
+    pool().give_back(data_, capacity_);
   }
 }
 

@@ -18,7 +18,10 @@ void release_freed_memory();
 // Uninitialised bytes, aligned to a cache line, that go back to the pool when dropped.
 class Block {
  public:
-  explicit Block(Index bytes);
+  // A brief block may take the place of a larger one that lies idle.
+  enum class Lifetime { brief, lasting };
+
+  explicit Block(Index bytes, Lifetime lifetime = Lifetime::brief);
   ~Block();
   Block(const Block&) = delete;
   Block& operator=(const Block&) = delete;
@@ -31,7 +34,7 @@ class Block {
 
  private:
   void* data_;
-  Index bytes_;
+  Index bytes_, capacity_ = 0;
 };
 
 }  // namespace kernelserve

@@ -107,7 +107,7 @@ Resident::Resident(std::shared_ptr<Block> block, bool is_variable)
       wanted_before_(wanted_) {}
 
 Resident::Resident(const void* data, Index bytes, bool is_variable)
-    : Resident(std::make_shared<Block>(bytes), is_variable) {
+    : Resident(std::make_shared<Block>(bytes, Block::Lifetime::lasting), is_variable) {
   if (bytes > 0) std::memcpy(block_->data(), data, bytes);
 }
 
@@ -139,7 +139,7 @@ std::shared_ptr<Block> Resident::pack(const PackLayout& layout, Index bytes,
     if (auto found = find(layout)) return std::static_pointer_cast<Block>(found);
     if (!make_room(bytes)) return nullptr;
   }
-  auto block = std::make_shared<Block>(bytes);
+  auto block = std::make_shared<Block>(bytes, Block::Lifetime::lasting);
   fill(block->data());
   if (is_pinned_) {
     pinned_.emplace(layout, block);
