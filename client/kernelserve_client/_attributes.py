@@ -19,52 +19,6 @@ class Common(TypedDict, total=False):
     out_dtype: DType
 
 
-class LstmAttrs(Common, total=False):
-    gate_order: str
-    reverse: bool
-    batch_first: bool
-    gate_activation: Literal["sigmoid", "tanh", "relu", "identity"]
-    candidate_activation: Literal["sigmoid", "tanh", "relu", "identity"]
-    cell_activation: Literal["sigmoid", "tanh", "relu", "identity"]
-    x_scale: Scales
-    x_zero_point: Number
-    weight_scale: Scales
-
-
-class MulAttrs(Common, total=False):
-    x_num_col_dims: int
-    y_num_col_dims: int
-    x_scale: Scales
-    x_zero_point: Number
-    y_scale: Scales
-    y_zero_point: Number
-    out_scale: Scales
-    out_zero_point: Number
-
-
-class MulGradAttrs(Common, total=False):
-    x_num_col_dims: int
-    y_num_col_dims: int
-
-
-class MatmulAttrs(Common, total=False):
-    transpose_x: bool
-    transpose_y: bool
-    activation: Literal["relu", "gelu", "gelu_tanh", "tanh", "sigmoid", "swish"] | None
-    x_scale: Scales
-    x_zero_point: Number
-    y_scale: Scales
-    y_zero_point: Number
-    out_scale: Scales
-    out_zero_point: Number
-
-
-class MatmulGradAttrs(Common, total=False):
-    transpose_x: bool
-    transpose_y: bool
-    activation: Literal["relu", "gelu", "gelu_tanh", "tanh", "sigmoid", "swish"] | None
-
-
 class AddAttrs(Common, total=False):
     axis: int
     activation: Literal["relu", "gelu", "gelu_tanh", "tanh", "sigmoid", "swish"] | None
@@ -177,42 +131,16 @@ class LayerNormGradAttrs(Common, total=False):
     epsilon: Number
 
 
-class AxpyAttrs(Common, total=False):
-    alpha: Number
-    in_place: bool
-
-
-class SgdAttrs(Common, total=False):
-    learning_rate: Required[Number]
-    in_place: bool
-
-
-class SoftmaxAttrs(Common, total=False):
-    axis: int
-
-
-class SoftmaxGradAttrs(Common, total=False):
-    axis: int
-
-
-class ReduceSumAttrs(Common, total=False):
-    axis: int | Sequence[int] | None
-    keepdims: bool
-
-
-class ReduceSumGradAttrs(Common, total=False):
-    axis: int | Sequence[int] | None
-    keepdims: bool
-
-
-class ReduceMeanAttrs(Common, total=False):
-    axis: int | Sequence[int] | None
-    keepdims: bool
-
-
-class ReduceMeanGradAttrs(Common, total=False):
-    axis: int | Sequence[int] | None
-    keepdims: bool
+class LstmAttrs(Common, total=False):
+    gate_order: str
+    reverse: bool
+    batch_first: bool
+    gate_activation: Literal["sigmoid", "tanh", "relu", "identity"]
+    candidate_activation: Literal["sigmoid", "tanh", "relu", "identity"]
+    cell_activation: Literal["sigmoid", "tanh", "relu", "identity"]
+    x_scale: Scales
+    x_zero_point: Number
+    weight_scale: Scales
 
 
 class ReshapeAttrs(Common, total=False):
@@ -261,6 +189,40 @@ class CastGradAttrs(Common, total=False):
     dtype: DType | None
 
 
+class MulAttrs(Common, total=False):
+    x_num_col_dims: int
+    y_num_col_dims: int
+    x_scale: Scales
+    x_zero_point: Number
+    y_scale: Scales
+    y_zero_point: Number
+    out_scale: Scales
+    out_zero_point: Number
+
+
+class MulGradAttrs(Common, total=False):
+    x_num_col_dims: int
+    y_num_col_dims: int
+
+
+class MatmulAttrs(Common, total=False):
+    transpose_x: bool
+    transpose_y: bool
+    activation: Literal["relu", "gelu", "gelu_tanh", "tanh", "sigmoid", "swish"] | None
+    x_scale: Scales
+    x_zero_point: Number
+    y_scale: Scales
+    y_zero_point: Number
+    out_scale: Scales
+    out_zero_point: Number
+
+
+class MatmulGradAttrs(Common, total=False):
+    transpose_x: bool
+    transpose_y: bool
+    activation: Literal["relu", "gelu", "gelu_tanh", "tanh", "sigmoid", "swish"] | None
+
+
 class QuantizeAttrs(Common, total=False):
     out_scale: Scales
     out_zero_point: Number
@@ -269,3 +231,41 @@ class QuantizeAttrs(Common, total=False):
 class DequantizeAttrs(Common, total=False):
     x_scale: Scales
     x_zero_point: Number
+
+
+class ReduceSumAttrs(Common, total=False):
+    axis: int | Sequence[int] | None
+    keepdims: bool
+
+
+class ReduceSumGradAttrs(Common, total=False):
+    axis: int | Sequence[int] | None
+    keepdims: bool
+
+
+class ReduceMeanAttrs(Common, total=False):
+    axis: int | Sequence[int] | None
+    keepdims: bool
+
+
+class ReduceMeanGradAttrs(Common, total=False):
+    axis: int | Sequence[int] | None
+    keepdims: bool
+
+
+class SoftmaxAttrs(Common, total=False):
+    axis: int
+
+
+class SoftmaxGradAttrs(Common, total=False):
+    axis: int
+
+
+class AxpyAttrs(Common, total=False):
+    alpha: Number
+    in_place: bool
+
+
+class SgdAttrs(Common, total=False):
+    learning_rate: Required[Number]
+    in_place: bool

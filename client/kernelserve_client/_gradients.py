@@ -12,27 +12,6 @@ from ._operators import Operators, R
 
 
 class OperatorsWithGradients(Operators[R]):
-    def mul_grad(
-        self, x: Operand, y: Operand, grad_out: Operand, **attrs: Unpack[attributes.MulGradAttrs]
-    ) -> R:
-        """The gradients of `mul`. Gives grad_x, grad_y."""
-        return self._apply("mul_grad", attrs, x=x, y=y, grad_out=grad_out)
-
-    def matmul_grad(
-        self,
-        x: Operand,
-        y: Operand,
-        grad_out: Operand,
-        *,
-        bias: Operand | None = None,
-        residual: Operand | None = None,
-        **attrs: Unpack[attributes.MatmulGradAttrs],
-    ) -> R:
-        """The gradients of `matmul`. Gives grad_x, grad_y, grad_bias, grad_residual."""
-        return self._apply(
-            "matmul_grad", attrs, x=x, y=y, bias=bias, residual=residual, grad_out=grad_out
-        )
-
     def add_grad(
         self, x: Operand, y: Operand, grad_out: Operand, **attrs: Unpack[attributes.AddGradAttrs]
     ) -> R:
@@ -85,6 +64,12 @@ class OperatorsWithGradients(Operators[R]):
         """The gradients of `minimum`. Gives grad_x, grad_y."""
         return self._apply("minimum_grad", attrs, x=x, y=y, grad_out=grad_out)
 
+    def embedding_grad(
+        self, table: Operand, ids: Operand, grad_out: Operand, **attrs: Unpack[attributes.Common]
+    ) -> R:
+        """The gradients of `embedding`. Gives grad_table."""
+        return self._apply("embedding_grad", attrs, table=table, ids=ids, grad_out=grad_out)
+
     def layer_norm_grad(
         self,
         x: Operand,
@@ -97,11 +82,98 @@ class OperatorsWithGradients(Operators[R]):
         """The gradients of `layer_norm`. Gives grad_x, grad_scale, grad_bias."""
         return self._apply("layer_norm_grad", attrs, x=x, scale=scale, bias=bias, grad_out=grad_out)
 
-    def embedding_grad(
-        self, table: Operand, ids: Operand, grad_out: Operand, **attrs: Unpack[attributes.Common]
+    def reshape_grad(
+        self, x: Operand, grad_out: Operand, **attrs: Unpack[attributes.ReshapeGradAttrs]
     ) -> R:
-        """The gradients of `embedding`. Gives grad_table."""
-        return self._apply("embedding_grad", attrs, table=table, ids=ids, grad_out=grad_out)
+        """The gradients of `reshape`. Gives grad_x."""
+        return self._apply("reshape_grad", attrs, x=x, grad_out=grad_out)
+
+    def transpose_grad(
+        self, x: Operand, grad_out: Operand, **attrs: Unpack[attributes.TransposeGradAttrs]
+    ) -> R:
+        """The gradients of `transpose`. Gives grad_x."""
+        return self._apply("transpose_grad", attrs, x=x, grad_out=grad_out)
+
+    def slice_grad(
+        self, x: Operand, grad_out: Operand, **attrs: Unpack[attributes.SliceGradAttrs]
+    ) -> R:
+        """The gradients of `slice`. Gives grad_x."""
+        return self._apply("slice_grad", attrs, x=x, grad_out=grad_out)
+
+    def concat_grad(
+        self, xs: Sequence[Operand], grad_out: Operand, **attrs: Unpack[attributes.ConcatGradAttrs]
+    ) -> R:
+        """The gradients of `concat`. Gives grad_xs_0, ...."""
+        return self._apply("concat_grad", attrs, xs=xs, grad_out=grad_out)
+
+    def cast_grad(
+        self, x: Operand, grad_out: Operand, **attrs: Unpack[attributes.CastGradAttrs]
+    ) -> R:
+        """The gradients of `cast`. Gives grad_x."""
+        return self._apply("cast_grad", attrs, x=x, grad_out=grad_out)
+
+    def mul_grad(
+        self, x: Operand, y: Operand, grad_out: Operand, **attrs: Unpack[attributes.MulGradAttrs]
+    ) -> R:
+        """The gradients of `mul`. Gives grad_x, grad_y."""
+        return self._apply("mul_grad", attrs, x=x, y=y, grad_out=grad_out)
+
+    def matmul_grad(
+        self,
+        x: Operand,
+        y: Operand,
+        grad_out: Operand,
+        *,
+        bias: Operand | None = None,
+        residual: Operand | None = None,
+        **attrs: Unpack[attributes.MatmulGradAttrs],
+    ) -> R:
+        """The gradients of `matmul`. Gives grad_x, grad_y, grad_bias, grad_residual."""
+        return self._apply(
+            "matmul_grad", attrs, x=x, y=y, bias=bias, residual=residual, grad_out=grad_out
+        )
+
+    def reduce_sum_grad(
+        self, x: Operand, grad_out: Operand, **attrs: Unpack[attributes.ReduceSumGradAttrs]
+    ) -> R:
+        """The gradients of `reduce_sum`. Gives grad_x."""
+        return self._apply("reduce_sum_grad", attrs, x=x, grad_out=grad_out)
+
+    def reduce_mean_grad(
+        self, x: Operand, grad_out: Operand, **attrs: Unpack[attributes.ReduceMeanGradAttrs]
+    ) -> R:
+        """The gradients of `reduce_mean`. Gives grad_x."""
+        return self._apply("reduce_mean_grad", attrs, x=x, grad_out=grad_out)
+
+    def softmax_grad(
+        self, x: Operand, grad_out: Operand, **attrs: Unpack[attributes.SoftmaxGradAttrs]
+    ) -> R:
+        """The gradients of `softmax`. Gives grad_x."""
+        return self._apply("softmax_grad", attrs, x=x, grad_out=grad_out)
+
+    def softmax_cross_entropy_grad(
+        self,
+        logits: Operand,
+        labels: Operand,
+        grad_out: Operand,
+        **attrs: Unpack[attributes.Common],
+    ) -> R:
+        """The gradients of `softmax_cross_entropy`. Gives grad_logits, grad_labels."""
+        return self._apply(
+            "softmax_cross_entropy_grad", attrs, logits=logits, labels=labels, grad_out=grad_out
+        )
+
+    def sigmoid_cross_entropy_grad(
+        self,
+        logits: Operand,
+        labels: Operand,
+        grad_out: Operand,
+        **attrs: Unpack[attributes.Common],
+    ) -> R:
+        """The gradients of `sigmoid_cross_entropy`. Gives grad_logits, grad_labels."""
+        return self._apply(
+            "sigmoid_cross_entropy_grad", attrs, logits=logits, labels=labels, grad_out=grad_out
+        )
 
     def relu_grad(self, x: Operand, grad_out: Operand, **attrs: Unpack[attributes.Common]) -> R:
         """The gradients of `relu`. Gives grad_x."""
@@ -140,75 +212,3 @@ class OperatorsWithGradients(Operators[R]):
     def sqrt_grad(self, x: Operand, grad_out: Operand, **attrs: Unpack[attributes.Common]) -> R:
         """The gradients of `sqrt`. Gives grad_x."""
         return self._apply("sqrt_grad", attrs, x=x, grad_out=grad_out)
-
-    def softmax_grad(
-        self, x: Operand, grad_out: Operand, **attrs: Unpack[attributes.SoftmaxGradAttrs]
-    ) -> R:
-        """The gradients of `softmax`. Gives grad_x."""
-        return self._apply("softmax_grad", attrs, x=x, grad_out=grad_out)
-
-    def softmax_cross_entropy_grad(
-        self,
-        logits: Operand,
-        labels: Operand,
-        grad_out: Operand,
-        **attrs: Unpack[attributes.Common],
-    ) -> R:
-        """The gradients of `softmax_cross_entropy`. Gives grad_logits, grad_labels."""
-        return self._apply(
-            "softmax_cross_entropy_grad", attrs, logits=logits, labels=labels, grad_out=grad_out
-        )
-
-    def sigmoid_cross_entropy_grad(
-        self,
-        logits: Operand,
-        labels: Operand,
-        grad_out: Operand,
-        **attrs: Unpack[attributes.Common],
-    ) -> R:
-        """The gradients of `sigmoid_cross_entropy`. Gives grad_logits, grad_labels."""
-        return self._apply(
-            "sigmoid_cross_entropy_grad", attrs, logits=logits, labels=labels, grad_out=grad_out
-        )
-
-    def reduce_sum_grad(
-        self, x: Operand, grad_out: Operand, **attrs: Unpack[attributes.ReduceSumGradAttrs]
-    ) -> R:
-        """The gradients of `reduce_sum`. Gives grad_x."""
-        return self._apply("reduce_sum_grad", attrs, x=x, grad_out=grad_out)
-
-    def reduce_mean_grad(
-        self, x: Operand, grad_out: Operand, **attrs: Unpack[attributes.ReduceMeanGradAttrs]
-    ) -> R:
-        """The gradients of `reduce_mean`. Gives grad_x."""
-        return self._apply("reduce_mean_grad", attrs, x=x, grad_out=grad_out)
-
-    def reshape_grad(
-        self, x: Operand, grad_out: Operand, **attrs: Unpack[attributes.ReshapeGradAttrs]
-    ) -> R:
-        """The gradients of `reshape`. Gives grad_x."""
-        return self._apply("reshape_grad", attrs, x=x, grad_out=grad_out)
-
-    def transpose_grad(
-        self, x: Operand, grad_out: Operand, **attrs: Unpack[attributes.TransposeGradAttrs]
-    ) -> R:
-        """The gradients of `transpose`. Gives grad_x."""
-        return self._apply("transpose_grad", attrs, x=x, grad_out=grad_out)
-
-    def slice_grad(
-        self, x: Operand, grad_out: Operand, **attrs: Unpack[attributes.SliceGradAttrs]
-    ) -> R:
-        """The gradients of `slice`. Gives grad_x."""
-        return self._apply("slice_grad", attrs, x=x, grad_out=grad_out)
-
-    def concat_grad(
-        self, xs: Sequence[Operand], grad_out: Operand, **attrs: Unpack[attributes.ConcatGradAttrs]
-    ) -> R:
-        """The gradients of `concat`. Gives grad_xs_0, ...."""
-        return self._apply("concat_grad", attrs, xs=xs, grad_out=grad_out)
-
-    def cast_grad(
-        self, x: Operand, grad_out: Operand, **attrs: Unpack[attributes.CastGradAttrs]
-    ) -> R:
-        """The gradients of `cast`. Gives grad_x."""
-        return self._apply("cast_grad", attrs, x=x, grad_out=grad_out)

@@ -2,38 +2,16 @@
 
 from __future__ import annotations
 
+import importlib
+import pkgutil
 from typing import Any
 
 from kernelserve.errors import unknown_name
 from kernelserve.ir.operator import Operator
 
-from . import (
-    elementwise,
-    embedding,
-    layer_norm,
-    lstm,
-    movement,
-    products,
-    quantization,
-    reductions,
-    softmax,
-    unary,
-    updates,
-)
-
-_FAMILIES = (
-    lstm,
-    products,
-    elementwise,
-    layer_norm,
-    updates,
-    embedding,
-    unary,
-    softmax,
-    reductions,
-    movement,
-    quantization,
-)
+_FAMILIES = [
+    importlib.import_module(f".{m.name}", __name__) for m in pkgutil.iter_modules(__path__)
+]
 OPERATORS: dict[str, Operator] = {op.name: op for family in _FAMILIES for op in family.OPERATORS}
 
 
