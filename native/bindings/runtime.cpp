@@ -1,5 +1,6 @@
 // Memory, resident tensors and plans, as Python sees them.
 #include <deque>
+#include <numeric>
 
 #include "bindings/bindings.h"
 #include "core/affinity.h"
@@ -64,15 +65,19 @@ py::tuple run_plan(const Executable& plan, const py::list& objects,
     const py::gil_scoped_release released;
     outcome = plan.run(std::move(inputs.buffers), cancellation);
   }
-  // The names go as one text, which is the same from run to run, and the times as one list.
-  py::list outputs, microseconds;
+  // The names go as one text, which is the same from run to run, and the times as one array.
+  py::list outputs;
   std::string impls;
+  std::vector<double> microseconds;
   for (const auto& block : outcome.outputs) outputs.append(view_of(block));
   for (const StepReport& step : outcome.steps) {
-    impls.append(step.impl.empty() ? "kernelserve:no_work" : step.impl).push_back('\n');
-    microseconds.append(step.microseconds);
+    impls.append(step.impl.empty() ? std::string_view("kernelserve:no_work") : step.impl) += '\n';
+    microseconds.push_back(step.microseconds);
   }
-  return py::make_tuple(outputs, impls, microseconds, outcome.packing_microseconds);
+  const py::bytes times(reinterpret_cast<const char*>(microseconds.data()),
+                        microseconds.size() * sizeof(double));
+  return py::make_tuple(outputs, impls, times, outcome.packing_microseconds,
+                        std::accumulate(microseconds.begin(), microseconds.end(), 0.0));
 }
 
 void bind_plan(py::module_& module) {

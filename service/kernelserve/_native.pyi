@@ -36,9 +36,9 @@ class Executable:
     ) -> None: ...
     def run(
         self, inputs: list[_Input], cancellation: Cancellation | None, /
-    ) -> tuple[list[memoryview], str, list[float], float]:
-        """The outputs, a line naming each step's implementation, each step's microseconds, and
-        those spent packing."""
+    ) -> tuple[list[memoryview], str, bytes, float, float]:
+        """The outputs, a line naming each step's implementation, each step's microseconds as
+        float64, those spent packing, and the steps' sum."""
     def prepare(self, inputs: list[_Input], cancellation: Cancellation | None, /) -> None: ...
 
 def allocate(nbytes: int, /) -> memoryview: ...

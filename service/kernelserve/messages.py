@@ -7,8 +7,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypedDict
 
-import msgspec
-
 from kernelserve.wire import Sparse, Tensor, Value
 
 
@@ -65,19 +63,19 @@ class Stamp(TypedDict):
     version: int
 
 
-class KernelReport(msgspec.Struct, gc=False):
-    """A struct, since a long program has thousands to make and to encode."""
+class Reports(NamedTuple):
+    """What ran for each step. In columns, since a long program has thousands."""
 
-    op: str
-    impl: str
+    ops: tuple[str, ...]
+    impls: str  # a line for each
     cache: str
-    compute_us: float
+    compute_us: Sequence[float]
 
 
 @dataclass(slots=True)
 class Result:
     outputs: dict[str, Tensor | Sparse]
-    kernels: list[KernelReport]
+    kernels: Reports
     variables: dict[str, Stamp]
     prepare_us: float
     compute_us: float

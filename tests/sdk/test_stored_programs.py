@@ -111,3 +111,20 @@ def test_a_program_that_cannot_be_stored_still_runs_or_is_told_its_mistake(ks):
         assert_array_equal(sdk.Client(full.url).run(chain(1), {"x": X}).y, X + 40)
     with pytest.raises(sdk.InvalidRequest, match=r"^step 0 \(add\): x \[2, 4\] and y \[3\]"):
         ks.run(chain(ks.put(np.ones(3, np.float32))), {"x": X})
+
+
+@pytest.mark.parametrize("steps", [32, 33, 300])
+def test_a_long_programs_reports_hold_each_runs_own_times(ks, steps):
+    p = Program()
+    h = p.input("x", "float32", [4])
+    for step in range(steps):
+        h = p.softmax(h) if step % 3 else p.reshape(h, shape=[4])
+    p.output(y=h)
+    for cache in "miss", "hit", "hit":
+        result = ks.run(p, {"x": np.ones(4, np.float32)})
+        assert [(k.op, k.cache, k.compute_us > 0) for k in result.kernels] == [
+            ("softmax", cache, True) if step % 3 else ("reshape", cache, False)
+            for step in range(steps)
+        ]
+        total = sum(k.compute_us for k in result.kernels)
+        assert total == pytest.approx(result.timing.compute_us, abs=1e-3)

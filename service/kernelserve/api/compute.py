@@ -14,7 +14,7 @@ from kernelserve.formats.program import Program
 from kernelserve.messages import Call, ModelRun, Result
 from kernelserve.ops import find_operator
 
-from . import encoding
+from . import encoding, reports
 from .metrics import PHASES
 from .request import Header, Reply, Request
 
@@ -67,13 +67,13 @@ async def _encode(request: Request, result: Result, decoded: int) -> Reply:
     # The timing covers the encoding, so it is encoded last, in place of this null.
     if request.reply_as is encoding.MSGPACK:
         buffers = wire.pack({"outputs": result.outputs, **stamps, "kernels": None, "timing": None})
-        kernels = msgspec.msgpack.encode(result.kernels)
+        kernels = reports.as_msgpack(result.kernels)
         timing, header = close_timing(request, result, decoded, executed)
         start = buffers[-1][: -len(_LAST_NULLS)]
         buffers[-1] = b"".join((start, kernels, _LAST_NULLS[1:-1], msgspec.msgpack.encode(timing)))
     else:
-        reports = msgspec.Raw(msgspec.json.encode(result.kernels))
-        document = {"outputs": result.outputs, "kernels": reports, **stamps, "timing": None}
+        entries = msgspec.Raw(msgspec.json.encode(reports.entries(*result.kernels)))
+        document = {"outputs": result.outputs, "kernels": entries, **stamps, "timing": None}
         text = await encoding.dump_json(document, result.outputs.values())
         timing, header = close_timing(request, result, decoded, executed)
         buffers = finish_json(text, timing)

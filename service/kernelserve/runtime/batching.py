@@ -16,7 +16,7 @@ from kernelserve import _native
 from kernelserve.formats.steps import BoundStep
 from kernelserve.lowering.plan import Plan
 from kernelserve.lowering.slots import Slot
-from kernelserve.messages import KernelReport, Result
+from kernelserve.messages import Result
 from kernelserve.ops import OPERATORS
 from kernelserve.wire import NUMPY_DTYPES, Tensor
 
@@ -113,7 +113,6 @@ def run(shares: Sequence[Share], cache: PlanCache, stop: _native.Cancellation) -
     plan = cache.find(bound.key) or cache.build(bound, cache.limits)
     runs.admit(plan, bound.binding, cache.limits)
     whole = runs.run(plan, bound.binding, "hit", stop)
-    (ran,) = whole.kernels
 
     rest = {name: out.data for name, out in whole.outputs.items() if isinstance(out, Tensor)}
     results = []
@@ -124,10 +123,10 @@ def run(shares: Sequence[Share], cache: PlanCache, stop: _native.Cancellation) -
             size = runs.bytes_in(share.binding, output)
             pieces.append(rest[name][:size])
             rest[name] = rest[name][size:]
-        report = KernelReport(ran.op, ran.impl, share.cache, ran.compute_us)
+        reports = whole.kernels._replace(cache=share.cache)
         outputs = runs.outputs(share.plan, pieces, share.binding)
         times = whole.prepare_us, whole.compute_us
-        results.append(Result(outputs, [report], {}, *times, batch_size=len(shares)))
+        results.append(Result(outputs, reports, {}, *times, batch_size=len(shares)))
     return results
 
 

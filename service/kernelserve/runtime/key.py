@@ -20,8 +20,8 @@ class CallKey(NamedTuple):
 
 
 class ProgramKey(NamedTuple):
-    steps: bytes  # their digest, so that a stored program is found without walking them
-    feeds: tuple[Feed, ...]
+    steps: bytes  # a digest of them and their own feeds, so that a call need not walk them
+    feeds: tuple[Feed, ...]  # the others
     inputs: tuple[tuple[Name, Fed], ...]
     outputs: tuple[str, ...]
     dims: tuple[tuple[str, int], ...]

@@ -51,7 +51,7 @@ class BoundProgram:
         self._fixed = fixed
         self._unnamed: dict[Unnamed, Any] = {}
         self.steps = tuple(self._step(index, step) for index, step in enumerate(program.steps))
-        self._digest = hashlib.sha256(msgspec.msgpack.encode(self.steps)).digest()
+        self._digest = hashlib.sha256(msgspec.msgpack.encode((self.steps, binding.feeds))).digest()
         self._prepared: dict[object, Prepared] = {}
         # What a call gets for the inputs that it does not give itself.
         self.defaults = dict(sorted(program.inputs.items()))
@@ -80,7 +80,7 @@ class BoundProgram:
             _match(name, declared, *binding.form(fed[name]), dims)
         key = ProgramKey(
             self._digest,
-            tuple(binding.feeds),
+            tuple(binding.feeds[len(self.binding.feeds) :]),
             tuple(fed.items()),
             tuple(outputs),
             tuple(dims.items()),

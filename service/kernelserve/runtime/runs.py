@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from itertools import repeat
 
 from kernelserve import _native
 from kernelserve.errors import ServiceError
@@ -12,7 +11,7 @@ from kernelserve.ir.operator import not_a_variable
 from kernelserve.lowering.cost import Limits
 from kernelserve.lowering.plan import Plan
 from kernelserve.lowering.slots import Slot, SparseSlots
-from kernelserve.messages import Extent, KernelReport, Result
+from kernelserve.messages import Extent, Reports, Result
 from kernelserve.wire import ITEM_SIZES, Sparse, Tensor
 
 from .binding import Binding
@@ -52,13 +51,13 @@ def prepare(plan: Plan, binding: Binding, stop: _native.Cancellation | None) -> 
 
 def run(plan: Plan, binding: Binding, cache: str, stop: _native.Cancellation | None) -> Result:
     try:
-        buffers, impls, times, packing_us = plan.executable.run(
+        buffers, impls, times, packing_us, compute_us = plan.executable.run(
             [*binding.buffers, *plan.numbers], stop
         )
     except (_native.StepFailed, MemoryError) as failure:
         raise _refusal(plan, failure) from None
-    kernels = list(map(KernelReport, plan.ops, impls.split("\n"), repeat(cache), times))
-    return Result(outputs(plan, buffers, binding), kernels, {}, packing_us, sum(times))
+    kernels = Reports(plan.ops, impls, cache, memoryview(times).cast("d"))
+    return Result(outputs(plan, buffers, binding), kernels, {}, packing_us, compute_us)
 
 
 def outputs(plan: Plan, buffers: list[memoryview], binding: Binding) -> dict[str, Tensor | Sparse]:

@@ -24,7 +24,7 @@ import msgspec
 import xxhash
 
 from kernelserve.errors import ServiceError
-from kernelserve.messages import Caller, KernelReport, Result, Stamp
+from kernelserve.messages import Caller, Reports, Result, Stamp
 from kernelserve.wire import Sparse, Tensor
 
 _MOST_KEYS = 65536  # about 18 MiB of records
@@ -97,7 +97,7 @@ class AppliedWrites:
         impl = "kernelserve:replay"
         return Result(
             outputs={},
-            kernels=[KernelReport(record.op, impl, "hit", 0.0)],
+            kernels=Reports((record.op,), impl, "hit", [0.0]),
             variables=variables,
             prepare_us=0.0,
             compute_us=0.0,
@@ -113,7 +113,7 @@ class AppliedWrites:
     def note_result(self, caller: Caller, result: Result) -> None:
         if not caller.idempotency_key:
             return
-        key, op = _digest(caller.idempotency_key), result.kernels[-1].op
+        key, op = _digest(caller.idempotency_key), result.kernels.ops[-1]
         with self._lock:
             self._add_step(key, caller.fingerprint, op, bool(result.outputs), result.variables)
             if (size := _size(result)) <= self._max_output_bytes:
@@ -233,4 +233,4 @@ def _size(result: Result) -> int:
     ]
     data = sum(len(part.data) for part in parts if isinstance(part, Tensor))
     names = sum(map(sys.getsizeof, result.outputs))
-    return data + names + _REPORT_BYTES * (len(result.kernels) + len(parts) + 1)
+    return data + names + _REPORT_BYTES * (len(result.kernels.ops) + len(parts) + 1)

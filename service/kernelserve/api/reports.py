@@ -1,0 +1,47 @@
+"""A reply's `kernels`, which for a long program could take longer to write than it took to run."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable
+from itertools import repeat
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from kernelserve.messages import Reports
+
+_FEW_STEPS = 32
+_TIME = np.dtype(">f8")  # as msgpack has it
+
+
+class _Entry(msgspec.Struct, gc=False):
+    op: str
+    impl: str
+    cache: str
+    compute_us: float  # last, so that it ends the entry's bytes
+
+
+def entries(ops: Iterable[str], impls: str, cache: str, times: Iterable[float]) -> list[_Entry]:
+    return list(map(_Entry, ops, impls.split("\n"), repeat(cache), times))
+
+
+def as_msgpack(reports: Reports) -> bytes | bytearray:
+    ops, impls, cache, times = reports
+    if len(ops) <= _FEW_STEPS:
+        return msgspec.msgpack.encode(entries(ops, impls, cache, times))
+    blank, offsets = _without_times(ops, impls, cache)
+    filled = bytearray(blank)
+    at_any_byte = np.ndarray(len(filled) - _TIME.itemsize + 1, _TIME, filled, strides=(1,))
+    at_any_byte[offsets] = times
+    return filled
+
+
+@functools.lru_cache(maxsize=16)
+def _without_times(ops: tuple[str, ...], impls: str, cache: str) -> tuple[bytes, NDArray[np.int64]]:
+    """What stays the same from run to run, and where the times go in it."""
+    listed = entries(ops, impls, cache, repeat(0.0))
+    blank = msgspec.msgpack.encode(listed)
+    ends = np.cumsum([len(msgspec.msgpack.encode(each)) for each in listed])
+    return blank, len(blank) - ends[-1] + ends - _TIME.itemsize
