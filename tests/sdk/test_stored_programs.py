@@ -115,7 +115,7 @@ def test_a_program_that_cannot_be_stored_still_runs_or_is_told_its_mistake(ks):
 
 @pytest.mark.parametrize("steps", [32, 33, 300])
 def test_a_long_programs_reports_hold_each_runs_own_times(ks, steps):
-    p = Program()
+    p = sdk.Program()
     h = p.input("x", "float32", [4])
     for step in range(steps):
         h = p.softmax(h) if step % 3 else p.reshape(h, shape=[4])

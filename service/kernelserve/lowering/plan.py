@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 from kernelserve import _native
+from kernelserve.ir import sizes
 from kernelserve.ir.graph import Value
 from kernelserve.ir.schema import Write
+from kernelserve.messages import Extent
 
 from .cost import Cost
 from .slots import Slot, Slots
@@ -20,7 +24,7 @@ class Fold(NamedTuple):
     steps: bytes  # a digest of their types, and of all that is done to them
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Plan:
     executable: _native.Executable
     numbers: list[bytes]  # its inputs after the feeds
@@ -32,3 +36,15 @@ class Plan:
     copied: list[Slot]  # feeds that an update reads, and so copies if they are variables
     cost: Cost
     held_bytes: int
+
+    def extents(self, rows: Mapping[str, int]) -> list[Extent]:
+        """The most that a call returns, whose ragged feeds have these rows."""
+        return [
+            Extent(name, slot.dtype, sizes.evaluate(slot.elements, rows))
+            for name, output in self.outputs.items()
+            for slot in output.parts
+        ]
+
+    @cached_property
+    def fixed_extents(self) -> list[Extent]:
+        return self.extents({})

@@ -32,13 +32,7 @@ def admit(plan: Plan, binding: Binding, limits: Limits) -> int:
 
 
 def extents(plan: Plan, binding: Binding) -> list[Extent]:
-    """The most that this call returns."""
-    rows = binding.row_sizes() if binding.rows else {}
-    return [
-        Extent(name, slot.dtype, sizes.evaluate(slot.elements, rows))
-        for name, output in plan.outputs.items()
-        for slot in output.parts
-    ]
+    return plan.extents(binding.row_sizes()) if binding.rows else plan.fixed_extents
 
 
 def prepare(plan: Plan, binding: Binding, stop: _native.Cancellation | None) -> None:
