@@ -7,8 +7,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypedDict
 
-import msgspec
-
 from kernelserve.wire import Sparse, Tensor, Value
 
 
@@ -66,24 +64,22 @@ class Stamp(TypedDict):
     version: int
 
 
-class KernelReport(msgspec.Struct, gc=False):
-    """A struct, since a long program has thousands to make and to encode."""
+class Reports(NamedTuple):
+    """What ran for each step. In columns, since a long program has thousands."""
 
-    op: str
-    impl: str
+    ops: tuple[str, ...]
+    impls: str  # a line for each
     cache: str
-    compute_us: float
-
-
-class StepReport(KernelReport, gc=False):
-    name: str
-    shapes: list[tuple[int, ...]]  # of its outputs
+    compute_us: Sequence[float]
+    # In a profile, each step's name and its outputs' shapes.
+    names: Sequence[str] = ()
+    shapes: Sequence[list[tuple[int, ...]]] = ()
 
 
 @dataclass(slots=True)
 class Result:
     outputs: dict[str, Tensor | Sparse]
-    kernels: list[KernelReport]
+    kernels: Reports
     variables: dict[str, Stamp]
     prepare_us: float
     compute_us: float

@@ -64,7 +64,7 @@ def run(op, inputs, attrs=None, outputs=None, threads=None):
         buffers.append(_native.Resident(x.tobytes(), False) if is_constant else x.tobytes())
     plan = build_plan(Prepared(graph, graph, {}, op), Sizes(feeds, {}, {}), LIMITS)
     try:
-        results, kernels, _, _ = plan.executable.run([*buffers, *plan.numbers], None)
+        results, kernels, *_ = plan.executable.run([*buffers, *plan.numbers], None)
     except _native.StepFailed as failure:
         raise ServiceError("invalid_value", failure.args[1]).within(op) from None
     return {

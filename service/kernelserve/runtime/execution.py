@@ -15,7 +15,7 @@ from kernelserve.messages import Caller, Result
 from kernelserve.state.idempotency import AppliedWrites
 from kernelserve.state.store import Store, not_found
 
-from . import batching, reports, runs
+from . import batching, runs
 from .binding import Binding, Bound
 from .cache import PlanCache
 from .scheduler import Job
@@ -81,15 +81,15 @@ class Execution(Job[Result]):
 
     def run(self, stop: Cancellation | None) -> Result:
         plan, binding = self._plan, self._binding
-        report = reports.chosen(self.caller.profile, self._bound.imported)
+        profile = bool(self.caller.profile) if self._bound.imported else self.caller.profile
         if not binding.variables:
-            return runs.run(plan, binding, self._cache, stop, report)
+            return runs.run(plan, binding, self._cache, stop, profile)
 
         # The first attempt may have had its turn while this retry waited.
         if plan.writes and (replayed := self._shared.applied.replay(self.caller)):
             return replayed
         _read_variables(binding)
-        result = runs.run(plan, binding, self._cache, stop, report)
+        result = runs.run(plan, binding, self._cache, stop, profile)
         for variable in {binding.variables[feed] for feed in plan.writes}:
             self._shared.store.note_write(variable)
         self._stamp(result)

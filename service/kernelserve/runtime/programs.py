@@ -74,7 +74,7 @@ class BoundProgram:
         self._unnamed: dict[Unnamed, Any] = {}
         self.steps = tuple(self._step(index, step) for index, step in enumerate(program.steps))
         self._model_steps = [n for n, step in enumerate(self.steps) if step.op == RUN_MODEL]
-        self._digest = hashlib.sha256(msgspec.msgpack.encode(self.steps)).digest()
+        self._digest = hashlib.sha256(msgspec.msgpack.encode((self.steps, binding.feeds))).digest()
         # A graph that holds a model's weights must be where the model's end can reach it.
         self._graphs = library.graphs if self._model_steps else Graphs[Runnable](1)
         # What a call gets for the inputs that it does not give itself.
@@ -129,7 +129,7 @@ class BoundProgram:
             binding.check_found()
         key = ProgramKey(
             self._digest,
-            tuple(binding.feeds),
+            tuple(binding.feeds[len(self.binding.feeds) :]),
             tuple(fed.items()),
             tuple(outputs),
             tuple(dims.items()),

@@ -1,58 +1,34 @@
-"""The three forms of a result's `kernels`."""
+"""The two forms of a result's `kernels` that `profile` asks for."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
-from itertools import repeat
-from typing import TypeAlias
 
 from kernelserve.lowering.plan import Plan
-from kernelserve.messages import KernelReport, StepReport
+from kernelserve.messages import Reports
 
 from .binding import Binding
 
-# It takes a line for each step that names its kernels, their times, and the plan's warmth.
-Report: TypeAlias = Callable[[Plan, Binding, str, list[float], str], list[KernelReport]]
+
+def profiled(reports: Reports, plan: Plan, binding: Binding) -> Reports:
+    shapes = [[binding.shape_of(each) for each in results] for results in plan.results]
+    return reports._replace(names=plan.names, shapes=shapes)
 
 
-def chosen(profile: bool | None, imported: bool) -> Report:
-    if profile:
-        return _profiled
-    return _by_kind if imported or profile is not None else by_step
-
-
-def by_step(
-    plan: Plan, binding: Binding, impls: str, times: list[float], cache: str
-) -> list[KernelReport]:
-    return list(map(KernelReport, plan.ops, impls.split("\n"), repeat(cache), times))
-
-
-def _profiled(
-    plan: Plan, binding: Binding, impls: str, times: list[float], cache: str
-) -> list[KernelReport]:
-    shapes = ([binding.shape_of(each) for each in results] for results in plan.results)
-    fields = plan.ops, impls.split("\n"), repeat(cache), times, plan.names, shapes
-    return list(map(StepReport, *fields))
-
-
-def _by_kind(
-    plan: Plan, binding: Binding, impls: str, times: list[float], cache: str
-) -> list[KernelReport]:
-    return [
-        KernelReport(op, impl, cache, sum(map(times.__getitem__, steps)))
-        for op, impl, steps in _kinds(plan.ops, impls)
-    ]
+def by_kind(reports: Reports) -> Reports:
+    ops, impls, groups = _kinds(reports.ops, reports.impls)
+    times = [sum(map(reports.compute_us.__getitem__, steps)) for steps in groups]
+    return Reports(ops, impls, reports.cache, times)
 
 
 @functools.lru_cache(maxsize=256)
-def _kinds(ops: tuple[str, ...], impls: str) -> list[tuple[str, str, list[int]]]:
-    """Each operator, all the kernels that it ran on, and its steps."""
+def _kinds(ops: tuple[str, ...], impls: str) -> tuple[tuple[str, ...], str, list[list[int]]]:
+    """Each operator, a line of all the kernels that it ran on, and its steps."""
     lines, steps = impls.split("\n"), dict[str, list[int]]()
     for step, op in enumerate(ops):
         steps.setdefault(op, []).append(step)
-    kinds = []
-    for op, own in steps.items():
-        names = dict.fromkeys(name for step in own for name in lines[step].split("+"))
-        kinds.append((op, "+".join(filter(None, names)), own))
-    return kinds
+    merged = (
+        "+".join(dict.fromkeys(name for step in own for name in lines[step].split("+")))
+        for own in steps.values()
+    )
+    return tuple(steps), "\n".join(merged), list(steps.values())
