@@ -82,6 +82,7 @@ F32 = np.float32
         (13, "y = ReduceL2<axes=[-1]>(x)", {}),
         (11, "y = ReduceLogSumExp<axes=[1], keepdims=0>(x)", {}),
         (11, "y = ReduceMean<axes=[1]>(x)", {"x": "int32[n, t]", "y": "int32"}),
+        (14, "s = Shape(x)  y = Mul(s, k)", {"y": "int64", "k": 2**62 + 1}),
         (14, "y = Mul(x, x)", {"x": "int8[n, t]", "y": "int8"}),
         (14, "y = Div(x, k)", {"x": "int64[n, t]", "y": "int64", "k": -7}),
         (14, "y = Add(x, k)", {"x": "int64[n, t]", "y": "int64", "k": 2**60 + 1}),
@@ -215,6 +216,14 @@ def test_what_takes_real_sizes_is_converted_for_each(body):
     with pytest.raises(NeedsSizes):
         model.graph(["y"])
     assert model.deciding == () and model.graph(["s"]).outputs["s"].type.shape == (3,)
+
+
+def test_the_length_after_a_convolution_is_the_one_that_the_exporter_works_out():
+    body = f"""{SHAPE}  l = Gather(s, two)  short = Sub(l, two)  half = Div(short, two)
+    r = Range(zero, half, one)  ramp = Cast<to=1>(r)  c = Conv<strides=[2]>(x, w)
+    y = Add(c, ramp)"""
+    proto = of_x(body, x="float[n, 2, t]", w=floats(3, 2, 4), **NUMBERS)
+    assert str(compare(proto).graph(["y"]).outputs["y"].type) == "[n, 3, (t // 2) - 1]"
 
 
 def test_every_input_that_decides_a_shape_is_found():
