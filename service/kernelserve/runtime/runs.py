@@ -11,11 +11,11 @@ from kernelserve.ir.operator import not_a_variable
 from kernelserve.lowering.cost import Limits
 from kernelserve.lowering.plan import Plan
 from kernelserve.lowering.slots import Slot, SparseSlots
-from kernelserve.messages import Extent, Result
+from kernelserve.messages import Extent, Reports, Result
 from kernelserve.wire import ITEM_SIZES, Sparse, Tensor
 
+from . import reports
 from .binding import Binding
-from .reports import Report, by_step
 
 
 def admit(plan: Plan, binding: Binding, limits: Limits) -> int:
@@ -33,13 +33,7 @@ def admit(plan: Plan, binding: Binding, limits: Limits) -> int:
 
 
 def extents(plan: Plan, binding: Binding) -> list[Extent]:
-    """The most that this call returns."""
-    rows = binding.row_sizes() if binding.rows else {}
-    return [
-        Extent(name, slot.dtype, sizes.evaluate(slot.elements, rows))
-        for name, output in plan.outputs.items()
-        for slot in output.parts
-    ]
+    return plan.extents(binding.row_sizes()) if binding.rows else plan.fixed_extents
 
 
 def prepare(plan: Plan, binding: Binding, stop: _native.Cancellation | None) -> None:
@@ -55,16 +49,18 @@ def run(
     binding: Binding,
     cache: str,
     stop: _native.Cancellation | None,
-    report: Report = by_step,
+    profile: bool | None = None,
 ) -> Result:
     try:
-        buffers, impls, times, packing_us = plan.executable.run(
+        buffers, impls, times, packing_us, compute_us = plan.executable.run(
             [*binding.buffers, *plan.numbers], stop
         )
     except (_native.StepFailed, MemoryError) as failure:
         raise _refusal(plan, failure) from None
-    kernels = report(plan, binding, impls, times, cache)
-    return Result(outputs(plan, buffers, binding), kernels, {}, packing_us, sum(times))
+    kernels = Reports(plan.ops, impls, cache, memoryview(times).cast("d"))
+    if profile is not None:
+        kernels = reports.profiled(kernels, plan, binding) if profile else reports.by_kind(kernels)
+    return Result(outputs(plan, buffers, binding), kernels, {}, packing_us, compute_us)
 
 
 def outputs(plan: Plan, buffers: list[memoryview], binding: Binding) -> dict[str, Tensor | Sparse]:
