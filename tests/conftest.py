@@ -2,6 +2,14 @@ import pytest
 
 import kernelserve_client
 from harness import serve
+from kernelserve import _native
+from kernelserve.runtime.machine import usable_cpus
+
+
+@pytest.fixture(scope="session", autouse=True)
+def threads():
+    """Some tests run plans in this process, whose first plan fixes the number of threads."""
+    _native.configure(usable_cpus(), 1 << 26)
 
 
 @pytest.fixture(scope="session")

@@ -2,11 +2,9 @@
 
 import numpy as np
 
-from kernelserve import _native
 from kernelserve.lowering.builder import PlanBuilder
 from kernelserve.lowering.cost import Limits
 from kernelserve.lowering.slots import Slot
-from kernelserve.runtime.machine import usable_cpus
 
 INTEGERS = ["bool", "uint8", "int8", "int32", "int64"]
 LOWEST, HIGHEST = -(2**63), 2**63 - 1
@@ -14,13 +12,12 @@ LOWEST, HIGHEST = -(2**63), 2**63 - 1
 
 def run_with_report(lower, *arrays):
     """The result of `lower(builder, *slots)`, and the names of the kernels that ran."""
-    _native.configure(usable_cpus(), 1 << 26)
     builder = PlanBuilder(Limits(memory=1 << 30, work=1e12, rank=16), {})
     out = builder.owned(
         lower(builder, *[builder.feed(Slot(x.dtype.name, x.shape, 0)) for x in arrays])
     )
     inputs = [*(x.tobytes() for x in arrays), *builder.numbers]
-    (data,), kernels, _, _ = builder.finish([out], 1, {}).run(inputs, None)
+    (data,), kernels, *_ = builder.finish([out], 1, {}).run(inputs, None)
     return np.frombuffer(data, out.dtype).reshape(out.shape), kernels.strip()
 
 
