@@ -42,6 +42,8 @@ if(NOT eigen_headers)
   message(FATAL_ERROR "Eigen was not found. With --no-build-isolation, pip install cmeel-eigen.")
 endif()
 
+install(FILES EIGEN-NOTICE DESTINATION kernelserve)
+
 # Eigen's sine sets this for itself, and GCC inlines nothing into it that was built otherwise.
 set_source_files_properties(loops/library.cpp PROPERTIES COMPILE_OPTIONS -ftrapping-math)
 

@@ -251,3 +251,10 @@ def test_uploads_take_turns_in_the_store_and_their_plans_go_with_them():
         assert cache(server)["entries"] == 2
         message = refused(upload_file(server, encoder(0, 1024)), 413, "too_large")["message"]
         assert "max_body_bytes" in message and "--models" in message
+
+
+def test_two_sizes_under_one_name_run_if_they_can_and_are_named_if_not(server):
+    name = uploaded(server, parse("(float[n] x, float[n] mask) => (float[n] y) {y = Mul(x, mask)}"))
+    assert ok(infer(server, name, x=[1, 2, 3], mask=[2]))["outputs"]["y"].tolist() == [2, 4, 6]
+    error = refused(infer(server, name, x=[1, 2, 3], mask=[1, 1]), 422, "shape_mismatch")
+    assert "n is 3 in 'x' but 2 in 'mask'" in error["message"]

@@ -119,8 +119,23 @@ class Network:
 
     def _prepare(self, key: ModelKey, fits: bool, decided: _Decided) -> Runnable:
         graph = fits and self._for_any_size(key.outputs, decided)
-        graph = graph or self._for_shapes(key.outputs, [shape for _, shape in key.feeds], decided)
+        shapes = [shape for _, shape in key.feeds]
+        try:
+            graph = graph or self._for_shapes(key.outputs, shapes, decided)
+        except ServiceError as error:
+            clash = self._clash(shapes)
+            raise (error.within(clash) if clash else error) from None
         return prepared(_widening(graph, [dtype for dtype, _ in key.feeds]))
+
+    def _clash(self, shapes: Sequence[Shape]) -> str | None:
+        """Two sizes under one name. Some models take that, but it is the likely cause if not."""
+        seen: dict[str, tuple[str, sizes.Size]] = {}
+        for (name, port), shape in zip(self._model.inputs.items(), shapes, strict=True):
+            for entry, size in zip(port.shape or (), shape, strict=False):
+                if isinstance(entry, str) and seen.setdefault(entry, (name, size))[1] != size:
+                    first, its_size = seen[entry]
+                    return f"{entry} is {its_size} in {brief(first)} but {size} in {brief(name)}"
+        return None
 
     def _inline(
         self,
