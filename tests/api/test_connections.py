@@ -159,7 +159,7 @@ def test_the_application_also_runs_on_a_stock_protocol():
     x = np.arange(1 << 18, dtype=np.float32)
 
     async def call(listener):
-        settings = Settings(threads=1)
+        settings = Settings()
         service = Service(Engine(settings))
         await service.engine.start([])
         service.phase = Phase.READY

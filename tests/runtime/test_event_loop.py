@@ -21,7 +21,7 @@ ONE = from_array(np.ones((1, 1), np.float32))
 
 def execute(call, **caller):
     async def main():
-        await Engine(Settings(threads=1)).execute(call, Caller(**caller))
+        await Engine(Settings()).execute(call, Caller(**caller))
 
     asyncio.run(main())
 
