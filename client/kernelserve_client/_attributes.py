@@ -204,6 +204,8 @@ class SliceAttrs(Common, total=False):
     ends: Required[Dims]
     axes: int | Sequence[int] | None
     steps: int | Sequence[int] | None
+    squeeze: int | Sequence[int] | None
+    unsqueeze: int | Sequence[int] | None
 
 
 class SliceGradAttrs(Common, total=False):
@@ -211,6 +213,8 @@ class SliceGradAttrs(Common, total=False):
     ends: Required[Dims]
     axes: int | Sequence[int] | None
     steps: int | Sequence[int] | None
+    squeeze: int | Sequence[int] | None
+    unsqueeze: int | Sequence[int] | None
 
 
 class ConcatAttrs(Common, total=False):

@@ -85,7 +85,7 @@ class Inputs:
 
 
 def entries(operand: Any) -> Any:
-    if isinstance(operand, np.ndarray) or not hasattr(operand, "__iter__"):
+    if isinstance(operand, np.ndarray) or not getattr(operand, "__iter__", None):
         raise TypeError(f"expected a list of tensors, but got {type(operand).__name__}")
     return operand
 

@@ -49,7 +49,6 @@ class Program(OperatorsWithGradients[Symbol]):
     """
 
     def __init__(self) -> None:
-        self._identity = _Identity()
         self._inputs: dict[str, dict[str, Any] | None] = {}
         self._captured: dict[str, Constant | Variable | SparseRows] = {}
         self._captured_names: dict[object, str] = {}
@@ -76,7 +75,7 @@ class Program(OperatorsWithGradients[Symbol]):
             sizes = [size if isinstance(size, str) else operator.index(size) for size in shape]
             self._inputs[name] = {"dtype": dtype_name(dtype), "shape": sizes}
         self._packed = None
-        return Symbol(self._identity, name)
+        return Symbol(self, name)
 
     def output(self, /, **values: Symbol) -> None:
         """Names the values that a run returns."""
@@ -151,7 +150,7 @@ class Program(OperatorsWithGradients[Symbol]):
         self._steps.append(step)
         self._writes |= writes
         self._packed = None
-        return Symbol(self._identity, len(self._steps) - 1)
+        return Symbol(self, len(self._steps) - 1)
 
     def _bind(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         """The caller's inputs, together with what the steps captured."""
@@ -210,7 +209,7 @@ class Program(OperatorsWithGradients[Symbol]):
         return self._captured_names[key]
 
     def _use(self, symbol: Symbol) -> _Key | str:
-        if symbol._program is not self._identity:
+        if symbol._program is not self:
             raise ValueError(f"{symbol!r} belongs to another program")
         if isinstance(symbol._source, str):
             return symbol._source
@@ -223,10 +222,6 @@ class Program(OperatorsWithGradients[Symbol]):
             raise ValueError(f"a name cannot be empty or start with an underscore: {name!r}")
         if name in self._inputs or name in self._outputs.values():
             raise ValueError(f"the program already has a value named {name!r}")
-
-
-class _Identity:
-    """Tells one program's symbols from another's, without a cycle that would keep its weights."""
 
 
 def _resident(operand: Any, whole: str | None) -> Constant | Variable:

@@ -73,11 +73,27 @@ def _sliced(size: int, start: int, end: int, step: int) -> int:
 
 def _infer_slice(ctx: InferenceContext) -> Types:
     shape = list(ctx["x"].shape)
+    squeezed = ctx.axes("squeeze", ctx["x"]) if ctx.attr("squeeze") else []
+    starts = {}
     for axis, start, end, step in _slices(ctx):
+        starts[axis] = start
         if (start, step) != (0, 1) or not sizes.is_natural(end):
             shape[axis] = sizes.deferred(_sliced, shape[axis], start, end, step)
         elif not sizes.exceeds(end, sizes.LARGEST):
             shape[axis] = sizes.minimum(shape[axis], end)
+    for axis in sorted(squeezed, reverse=True):
+        where = f"axis {axis} of x {ctx['x']}"
+        if (size := shape.pop(axis)) == 0 and axis in starts:
+            raise mismatch(f"index {starts[axis]} is out of range for {where}")
+        if sizes.differ(size, 1):
+            raise mismatch(f"squeeze needs one element along {where}, but the slice has {size}")
+    added = ctx.attr("unsqueeze") or ()
+    rank = len(shape) + len(added)
+    places = {axis % rank for axis in added if -rank <= axis < rank}
+    if len(places) < len(added):
+        raise invalid_attribute(f"unsqueeze {list(added)} must be distinct axes among {rank}")
+    for axis in sorted(places):
+        shape.insert(axis, 1)
     return {"out": TensorType(ctx.moved_dtype(), tuple(shape))}
 
 
@@ -185,6 +201,8 @@ _SLICE = Operator(
         Attr("ends", "dims", None, f"Where each slice stops: {_SIZES}", required=True),
         Attr("axes", "axes", None, "The sliced axes; the leading ones if absent"),
         Attr("steps", "axes", None, "May be negative; 1 if absent"),
+        Attr("squeeze", "axes", None, "Axes of `x` to drop, each sliced to one element"),
+        Attr("unsqueeze", "axes", None, "Axes of the result to add, of size 1"),
     ),
     outputs=(Output("out", "The slice"),),
     infer=_infer_slice,

@@ -82,6 +82,8 @@ def through_axes(g: Rewriter, node: Node) -> Value | None:
         return None
     axes, source, rank = permutation(view), view["x"], view.out.rank
     match node.operator.name:
+        case "slice" if node.attr("squeeze") or node.attr("unsqueeze"):
+            return None
         case "slice":
             given = node.attr("axes") or range(len(node.attr("starts")))
             result = g.amend(node, x=source, axes=tuple(axes[axis] for axis in given))

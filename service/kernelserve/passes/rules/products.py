@@ -206,7 +206,9 @@ def padded_input(g: Rewriter, node: Node) -> Value | None:
 
 
 def _cuts_columns(node: Node) -> bool:
-    is_last = node.operator.name == "slice" and node.attr("axes") in ((-1,), (node.out.rank - 1,))
+    if node.operator.name != "slice" or node.attr("squeeze") or node.attr("unsqueeze"):
+        return False
+    is_last = node.attr("axes") in ((-1,), (node.out.rank - 1,))
     return is_last and _is_fixed(*node.attr("starts"), *node.attr("ends"), node.out.shape[-1])
 
 
