@@ -135,6 +135,26 @@ class Program(OperatorsWithGradients[Symbol]):
                 raise located(error, RUN_MODEL, role) from None
         return self._add(step, writes)
 
+    def gradients(
+        self, loss: Symbol, values: Iterable[Symbol | Variable | Constant]
+    ) -> list[Symbol]:
+        """The gradient of `loss`, which is one number, for each variable, input or result given.
+
+        Each has its value's dtype and shape. A table that only `embedding` reads gets sparse rows.
+        """
+        if not isinstance(loss, Symbol):
+            raise TypeError(f"gradients: loss must be a symbolic value, not {type(loss).__name__}")
+        if isinstance(values, Symbol | Variable | Constant | Mapping) or hasattr(values, "shape"):
+            raise TypeError("gradients: values must be a list, as in gradients(loss, [weight])")
+        names = []
+        for value in values:
+            if not isinstance(value, Symbol | Variable | Constant):  # equal arrays would be one
+                kind = type(value).__name__
+                raise TypeError(f"gradients: make each value a variable or an input, not {kind}")
+            names.append(self._operand(value, None))
+        step = self._add(_Step("gradients", {"loss": self._use(loss), "values": names}, {}), False)
+        return [step[f"grad_{index}"] for index in range(len(names))]
+
     def save(
         self, folder: str | os.PathLike[str], *, warmup: Iterable[Mapping[str, int]] = ()
     ) -> None:

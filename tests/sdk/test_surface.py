@@ -34,7 +34,8 @@ def test_the_public_names_are_these():
 def test_there_is_a_method_for_each_operator_and_little_else(ks):
     operators = set(ks.ops())
     assert public(Client) == public(AsyncClient) == operators | set(CLIENT_METHODS.split())
-    assert public(Program) == operators | {"call", "input", "output", "run_model", "save"}
+    own = {"call", "input", "output", "run_model", "gradients", "save"}
+    assert public(Program) == operators | own
 
 
 def test_each_method_takes_its_operators_inputs_and_attributes(ks):

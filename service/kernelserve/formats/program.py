@@ -17,6 +17,7 @@ from kernelserve.wire import brief
 T = TypeVar("T")
 
 RUN_MODEL = "run_model"  # the op of a step that is a whole model, which its one attribute names
+GRADIENTS = "gradients"  # the op of a step that differentiates earlier ones
 
 
 def _without_nulls(node: object) -> object:

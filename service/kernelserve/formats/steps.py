@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
-from kernelserve.errors import ServiceError, unknown_name
+from kernelserve.errors import ServiceError, check_names, unknown_name
 from kernelserve.ir import sizes
 from kernelserve.ir.arithmetic import parse_size
 from kernelserve.ir.graph import Graph, Value
 from kernelserve.ir.operator import Operator
 from kernelserve.ir.types import SparseType, TensorType
 from kernelserve.ops import OPERATORS
+from kernelserve.passes.gradients import check_differentiable, differentiate
 from kernelserve.wire import brief
+
+from .program import GRADIENTS
 
 
 class SparseFeeds(NamedTuple):
@@ -92,6 +95,7 @@ class Reader:
         self.feeds = feeds
         self._dims = dims
         self._offset = offset
+        self._fed = {held: value for value, held in graph.inputs.items()}
         self.named = {name: self._input(fed, name) for name, fed in inputs.items()}
 
     def add_all(
@@ -112,8 +116,14 @@ class Reader:
         if model:
             given = {role: value for role, (value,) in inputs.items()}
             results = model(self, given, list(names or ()), name)
+        elif step.op == GRADIENTS:
+            results = self._gradients(inputs, names or {}, name)
         else:
-            results = self.graph.add(OPERATORS[step.op], inputs, attrs, names, name).outputs
+            operator = OPERATORS[step.op]
+            for role in operator.private_outputs.intersection(names or ()):
+                public = (each.name for each in operator.outputs)
+                raise unknown_name("unknown_output", "output", role, public).within(name)
+            results = self.graph.add(operator, inputs, attrs, names, name).outputs
         for role, value in results.items():
             if self.named.setdefault(own := names[role] if names else role, value) is not value:
                 message = f"the name {brief(own)} is already taken; each is assigned once"
@@ -129,14 +139,29 @@ class Reader:
             raise unknown_name("invalid_program", "input or earlier result", str(source), known)
         return self.named[source]
 
+    def _gradients(
+        self, inputs: Mapping[str, Sequence[Value]], outputs: Collection[str], name: str
+    ) -> Mapping[str, Value]:
+        values = {f"grad_{index}": value for index, value in enumerate(inputs["values"])}
+        try:
+            check_names("unknown_output", "output", outputs, values)
+            check_differentiable(inputs["loss"][0], inputs["values"])
+            wanted = [values[each] for each in outputs]
+            gradients = differentiate(self.graph, inputs["loss"][0], wanted, name)
+        except ServiceError as error:
+            raise error.within(name) from None
+        return dict(zip(outputs, gradients, strict=True))
+
     def _input(self, fed: Fed, name: Name | None) -> Value:
         held = (fed,) if isinstance(fed, int) else (fed.rows, fed.values)
+        if held in self._fed:  # a variable under another name
+            return self._fed[held]
         first, *others = (self.feeds[feed] for feed in held)
         value = Value(
             name if isinstance(name, str) else f"%{held[0]}",
             first if isinstance(fed, int) else SparseType(first, others[0], fed.height),
         )
-        self.graph.inputs[value] = held
+        self.graph.inputs[value], self._fed[held] = held, value
         return value
 
     def _attr(self, operator: Operator, name: str, value: Hashable) -> Hashable:

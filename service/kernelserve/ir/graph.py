@@ -5,8 +5,8 @@ Values and nodes never change, so a pass makes a new graph that shares most of t
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from kernelserve.errors import ServiceError
@@ -141,3 +141,15 @@ class Graph:
         )
         lines = [*(f"input {value}" for value in self.inputs), *map(str, self.nodes)]
         return "\n".join([*lines, f"return {', '.join(returned)}".rstrip()])
+
+
+def needed(nodes: Sequence[Node], results: Iterable[Value]) -> list[Node]:
+    """The nodes that these results or an update need, each with only such outputs."""
+    read, kept = set(results), []
+    for node in reversed(nodes):
+        outputs = {role: value for role, value in node.outputs.items() if value in read}
+        if outputs or node.write:
+            read.update(node.reads())
+            is_whole = len(outputs) == len(node.outputs)
+            kept.append(node if is_whole else replace(node, outputs=outputs))
+    return kept[::-1]

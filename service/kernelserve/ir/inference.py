@@ -117,7 +117,7 @@ class InferenceContext(Arguments[TensorType, SparseType]):
         if wanted is None:
             return [name for name, usual in possible.items() if usual]
         for name in wanted:
-            if name not in possible:
+            if name not in possible and name not in self.schema.private_outputs:
                 raise self._no_such_output(name, possible)
         return list(wanted)
 

@@ -4,15 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from kernelserve.ir.backward import Backward, Gradients
 from kernelserve.ir.inference import InferenceContext
 from kernelserve.ir.operator import Operator, Types
 from kernelserve.ir.schema import Input, Output
+from kernelserve.ir.terms import Term, term
 from kernelserve.ir.types import TensorType
 from kernelserve.lowering.blocks import where
 from kernelserve.lowering.context import LoweringContext
 from kernelserve.lowering.formula import Formula, apply, of
 from kernelserve.lowering.slots import Slot
 from kernelserve.wire import FLOAT_DTYPES
+
+from .derivatives import partials
 
 _COMPARISONS = {
     "equal": ("==", lambda x, y: apply("equal", x, y)),
@@ -50,12 +54,30 @@ def _lower_where(ctx: LoweringContext) -> None:
     ctx.give(where(ctx.builder, ctx["condition"], ctx["x"], ctx["y"], shape, dtype))
 
 
+def _where_vjp(ctx: Backward) -> Gradients:
+    roles = "condition", "x", "y"
+    return dict(zip(roles, partials("where", ctx.grad, [ctx[r] for r in roles]), strict=True))
+
+
 def _lower_clip(ctx: LoweringContext) -> None:
     value = of(ctx["x"])
     for name, function in ("min", "maximum"), ("max", "minimum"):
         if bound := ctx.get(name):
             value = apply(function, value, bound)
     ctx.compute(value, exact=ctx.is_exact)
+
+
+def _clip_vjp(ctx: Backward) -> Gradients:
+    """An element that lies on a bound keeps its gradient, as in PyTorch."""
+    x, grad, gradients = term(ctx["x"]), term(ctx.grad), {}
+    low, high = ctx.get("min"), ctx.get("max")
+    if high:
+        is_cut = Term("less", high, Term("maximum", x, low) if low else x)
+        gradients["max"], grad = grad.only(is_cut), grad.only(is_cut - 1)
+    if low:
+        is_cut = Term("less", x, low)
+        gradients["min"], grad = grad.only(is_cut), grad.only(is_cut - 1)
+    return {"x": grad, **gradients}
 
 
 OPERATORS = (
@@ -71,6 +93,7 @@ OPERATORS = (
         outputs=(Output("out", "The chosen elements"),),
         infer=_infer_where,
         lower=_lower_where,
+        vjp=_where_vjp,
         integers="moves",
         example={"inputs": {"condition": [1, 0, 1], "x": [1, 2, 3], "y": 0}},
     ),
@@ -85,6 +108,7 @@ OPERATORS = (
         outputs=(Output("out", "The broadcast result"),),
         infer=lambda ctx: {"out": TensorType(ctx.dtype(), ctx.broadcast("x", "min", "max"))},
         lower=_lower_clip,
+        vjp=_clip_vjp,
         integers="computes",
         example={"inputs": {"x": [-1, 2, 9], "min": 0, "max": 6}},
     ),

@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from functools import partial
 
 from kernelserve.ir import shapes
+from kernelserve.ir.backward import Backward, Gradients
 from kernelserve.ir.inference import InferenceContext, invalid_attribute, mismatch
-from kernelserve.ir.operator import Operator, Types, gradient_of
+from kernelserve.ir.operator import Operator, Types
 from kernelserve.ir.schema import Attr, Input, Output
 from kernelserve.ir.shapes import Concrete
+from kernelserve.ir.terms import Term, term
 from kernelserve.ir.types import TensorType
-from kernelserve.lowering.blocks import sum_to
 from kernelserve.lowering.context import LoweringContext
-from kernelserve.lowering.formula import Formula, apply, evaluate, of
+from kernelserve.lowering.formula import apply
 from kernelserve.lowering.slots import Slot
 
+from . import scaling
+from .derivatives import partials, through
 from .quantization import BYTE_DTYPES, real, scale_attrs, to_output
-from .unary import ACTIVATION, backward
+from .unary import ACTIVATION
 
 _FORMULAS = {
     "add": "x + y",
@@ -62,36 +64,31 @@ def _lower(name: str, ctx: LoweringContext) -> None:
     ctx.compute(to_output(ctx, value), exact=ctx.is_exact and activation in (None, "relu"))
 
 
-def _partials(name: str, x: Slot, y: Slot, grad: Formula) -> tuple[Formula, Formula]:
-    match name:
-        case "add":
-            return grad, grad
-        case "subtract":
-            return grad, -grad
-        case "multiply":
-            return grad * y, grad * x
-        case "divide":
-            return grad / y, -grad * (of(x) / y / y)
-        case _:
-            x_wins = apply("greater", x, y) if name == "maximum" else apply("greater", y, x)
-            return apply("keep", grad, x_wins), apply("keep", grad, x_wins - 1)
-
-
-def _lower_gradient(name: str, ctx: LoweringContext) -> None:
-    (x, y), shape = _aligned(ctx), ctx["grad_out"].shape
-    grad = of(ctx["grad_out"])
-    if scale := ctx.runtime("out_scale"):
-        grad /= scale
+def _vjp(name: str, ctx: Backward) -> Gradients:
+    after = _trailing(ctx.types["x"], ctx.types["y"], ctx.attr("axis"))
+    aligned = {
+        role: ctx.reshape(ctx[role], ctx[role].shape + ones)
+        for role, ones in zip(("x", "y"), after, strict=True)
+    }
+    operands = [scaling.real(ctx, role, value) for role, value in aligned.items()]
+    grad, out = scaling.real_grad(ctx), ctx.known_out if scaling.is_unscaled(ctx, "out") else None
     if activation := ctx.attr("activation"):
-        through = backward(activation, apply(name, x, y), grad)
-        grad = of(evaluate(ctx.builder, through, shape, "float32"))
-    for_x, for_y = _partials(name, x, y, grad)
-    ctx.gradient("x", partial(sum_to, ctx.builder, for_x, shape, x.shape))
-    ctx.gradient("y", partial(sum_to, ctx.builder, for_y, shape, y.shape))
+        grad, out = term(ctx.value(through(activation, grad, Term(name, *operands), out))), None
+    gradients = {}
+    for (role, x), part in zip(aligned.items(), partials(name, grad, operands, out), strict=True):
+        if part and ctx.wants(role):
+            summed = ctx.sum_to(scaling.scaled(ctx, role, part), x.shape, ctx.dtype(role))
+            gradients[role] = ctx.reshape(summed, ctx[role].shape)
+    return gradients
 
 
-def _declare(name: str, formula: str) -> Iterator[Operator]:
-    forward = Operator(
+def _pow_vjp(ctx: Backward) -> Gradients:
+    for_x, for_y = partials("pow", ctx.grad, [ctx["x"], ctx["y"]], ctx.known_out)
+    return {"x": for_x, "y": for_y}
+
+
+def _declare(name: str, formula: str) -> Operator:
+    return Operator(
         name=name,
         doc=f"`activation({formula})`, where either side may broadcast.",
         inputs=(Input("x", "The left operand"), Input("y", "The right operand")),
@@ -105,11 +102,10 @@ def _declare(name: str, formula: str) -> Iterator[Operator]:
         outputs=(Output("out", "The broadcast result; in `x`'s dtype if both are 8-bit"),),
         infer=_infer,
         lower=partial(_lower, name),
+        vjp=partial(_vjp, name),
         integers="computes",
         example={"inputs": {"x": [[1, 2, 3], [4, 5, 6]], "y": [10, 20, 30]}},
     )
-    yield forward
-    yield gradient_of(forward, partial(_lower_gradient, name), (2, 3))
 
 
 _POW = Operator(
@@ -119,8 +115,9 @@ _POW = Operator(
     outputs=(Output("out", "The broadcast result"),),
     infer=lambda ctx: {"out": TensorType(ctx.dtype(), ctx.broadcast("x", "y"))},
     lower=lambda ctx: ctx.compute(apply("pow", ctx["x"], ctx["y"]), exact=ctx.is_exact),
+    vjp=_pow_vjp,
     integers="computes",
     example={"inputs": {"x": [1, 2, 3], "y": 2}},
 )
 
-OPERATORS = (*(op for item in _FORMULAS.items() for op in _declare(*item)), _POW)
+OPERATORS = (*(_declare(*item) for item in _FORMULAS.items()), _POW)

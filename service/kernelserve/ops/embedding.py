@@ -6,13 +6,15 @@ import math
 from functools import partial
 
 from kernelserve import _native
+from kernelserve.ir.backward import Backward, Gradients
 from kernelserve.ir.inference import InferenceContext, mismatch
-from kernelserve.ir.operator import Operator, Types, gradient_of
+from kernelserve.ir.operator import Operator, Types
 from kernelserve.ir.schema import Input, Output
 from kernelserve.ir.types import SparseType, TensorType
 from kernelserve.lowering.blocks import cast
 from kernelserve.lowering.context import LoweringContext
 from kernelserve.lowering.cost import ELEMENT_WORK, SCATTERED_ROW_WORK
+from kernelserve.lowering.derived import gradient_of
 from kernelserve.lowering.slots import SparseSlots
 
 
@@ -50,6 +52,11 @@ def _lower_gradient(ctx: LoweringContext) -> None:
         ctx.results["grad_table"] = SparseSlots(ids.view((ids.size,)), values, table.shape[0])
 
 
+def _vjp(ctx: Backward) -> Gradients:
+    given = {"table": ctx["table"], "ids": ctx["ids"], "grad_out": ctx.grad}
+    return {"table": ctx.call("embedding_grad", ["grad_table"], **given)["grad_table"]}
+
+
 _EMBEDDING = Operator(
     name="embedding",
     doc="`table[ids]`. Its gradient is sparse rows, one for each id.",
@@ -60,8 +67,9 @@ _EMBEDDING = Operator(
     outputs=(Output("out", "`ids`' shape, then a row's"),),
     infer=_infer,
     lower=_lower,
+    vjp=_vjp,
     integers="moves",
     example={"inputs": {"table": [[1, 2], [3, 4], [5, 6]], "ids": [2, 0, 2]}},
 )
 
-OPERATORS = (_EMBEDDING, gradient_of(_EMBEDDING, _lower_gradient, (3, 2), _infer_gradient))
+OPERATORS = (_EMBEDDING, gradient_of(_EMBEDDING, (3, 2), _lower_gradient, _infer_gradient))

@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-from typing import Any, TypeAlias
-
 from kernelserve.ir import shapes
+from kernelserve.ir.backward import Backward, Gradients
 from kernelserve.ir.inference import InferenceContext, mismatch
 from kernelserve.ir.operator import Operator, Types
 from kernelserve.ir.schema import Attr, Input, Output
 from kernelserve.ir.shapes import Shape
+from kernelserve.ir.terms import Operand, Term
 from kernelserve.ir.types import TensorType
 from kernelserve.lowering.context import LoweringContext
 from kernelserve.lowering.formula import Expression, apply
 
-# Each instruction is ("number", its value), or a function of native/loops/functions.h and the
-# places of its operands among `xs` and the instructions before it. The last gives the result.
-Code: TypeAlias = tuple[tuple[Any, ...], ...]
+from .derivatives import partials
 
 
 def _infer(ctx: InferenceContext) -> Types:
@@ -34,6 +32,25 @@ def _lower(ctx: LoweringContext) -> None:
     ctx.compute(values[-1], exact=ctx.attr("exact"))
 
 
+def _vjp(ctx: Backward) -> Gradients:
+    """Goes back through the instructions. Each operand's gradient is one formula again."""
+    xs, code = ctx.node.inputs["xs"], ctx.attr("code")
+    values: list[Operand] = list(xs)
+    varies = list(map(ctx.varies, xs))
+    for function, *places in code:
+        is_number = function == "number"
+        values.append(places[0] if is_number else Term(function, *(values[i] for i in places)))
+        varies.append(not is_number and any(varies[i] for i in places))
+    grads: dict[int, Term] = {len(values) - 1: Term("identity", ctx.grad)}
+    for at, (function, *places) in reversed(list(enumerate(code, len(xs)))):
+        if at in grads and varies[at]:
+            parts = partials(function, grads[at], [values[i] for i in places], values[at])
+            for place, part in zip(places, parts, strict=True):
+                if part:
+                    grads[place] = grads[place] + part if place in grads else part
+    return {"xs": [grads.get(place) for place in range(len(xs))]}
+
+
 OPERATORS = (
     Operator(
         name="formula",
@@ -46,6 +63,7 @@ OPERATORS = (
         outputs=(Output("out", "The broadcast result"),),
         infer=_infer,
         lower=_lower,
+        vjp=_vjp,
         private=True,
     ),
 )

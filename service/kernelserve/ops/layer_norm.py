@@ -7,12 +7,15 @@ from functools import partial
 
 from kernelserve import _native
 from kernelserve.ir import shapes, sizes
+from kernelserve.ir.backward import Backward, Gradients
 from kernelserve.ir.inference import InferenceContext, invalid_attribute, mismatch
-from kernelserve.ir.operator import Operator, Types, gradient_of
+from kernelserve.ir.operator import Operator, Types
 from kernelserve.ir.schema import Attr, Input, Output
+from kernelserve.ir.terms import Term, term
 from kernelserve.ir.types import TensorType
 from kernelserve.lowering.context import LoweringContext
 from kernelserve.lowering.cost import ELEMENT_WORK, ROW_WORK
+from kernelserve.lowering.derived import gradient_of
 from kernelserve.lowering.formula import evaluate
 
 
@@ -90,6 +93,28 @@ def _lower_gradient(ctx: LoweringContext) -> None:
         ctx.gradient(name, partial(evaluate, builder, total, (columns,)))
 
 
+def _vjp(ctx: Backward) -> Gradients:
+    x, roles = ctx["x"], list(filter(ctx.wants, ("x", "scale", "bias")))
+    parts: dict[str, Term | None] = dict.fromkeys(roles)
+    if grad := ctx.grads.get("out"):
+        given = {**ctx.arguments, "grad_out": grad, "out_dtype": None}
+        made = ctx.call("layer_norm_grad", [f"grad_{role}" for role in roles], **given)
+        parts = {role: term(made[f"grad_{role}"]) for role in roles}
+
+    axis = ctx.attr("axis") % x.rank
+    rows = (*x.shape[:axis], *[1] * (x.rank - axis))
+    for name in ("mean", "variance"):
+        if name in ctx.grads and ctx.wants("x"):
+            part = term(ctx.reshape(ctx.grads[name], rows)) / ctx.count(
+                sizes.product(x.shape[axis:])
+            )
+            if name == "variance":
+                part *= (term(x) - ctx.reshape(ctx.output("mean"), rows)) * 2
+            earlier = parts["x"]
+            parts["x"] = earlier + part if earlier else term(ctx.broadcast(part, x.shape))
+    return parts
+
+
 _AFFINE = "Shaped like the normalised dimensions, or flat"
 _LAYER_NORM = Operator(
     name="layer_norm",
@@ -110,7 +135,8 @@ _LAYER_NORM = Operator(
     ),
     infer=infer_rows,
     lower=_lower,
+    vjp=_vjp,
     example={"inputs": {"x": [[1, 2, 3], [4, 6, 8]], "scale": [1, 1, 2], "bias": [0, 0, 1]}},
 )
 
-OPERATORS = (_LAYER_NORM, gradient_of(_LAYER_NORM, _lower_gradient, (2, 3)))
+OPERATORS = (_LAYER_NORM, gradient_of(_LAYER_NORM, (2, 3), _lower_gradient))

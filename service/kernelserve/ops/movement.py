@@ -7,14 +7,16 @@ from typing import Any
 
 from kernelserve.ir import shapes, sizes
 from kernelserve.ir.arguments import AnyArguments
+from kernelserve.ir.backward import Backward, Gradients
 from kernelserve.ir.inference import InferenceContext, invalid_attribute, mismatch
-from kernelserve.ir.operator import Operator, Types, gradient_of
+from kernelserve.ir.operator import Operator, Types
 from kernelserve.ir.schema import Attr, Input, Output
 from kernelserve.ir.shapes import Concrete, inverse, strides_of
 from kernelserve.ir.types import TensorType
 from kernelserve.lowering.blocks import Placement, cast, copy, transpose
 from kernelserve.lowering.context import LoweringContext
 from kernelserve.lowering.slots import Slot
+from kernelserve.wire import FLOAT_DTYPES
 
 
 def _infer_reshape(ctx: InferenceContext) -> Types:
@@ -28,10 +30,6 @@ def _infer_reshape(ctx: InferenceContext) -> Types:
             f"x {x} has {x.size} elements, which do not determine and fill the shape {given}"
         )
     return {"out": TensorType(ctx.moved_dtype(), shape)}
-
-
-def _pass_gradient(ctx: LoweringContext) -> None:
-    ctx.gradient("x", lambda _: ctx["grad_out"])
 
 
 def _permutation(ctx: AnyArguments) -> list[int]:
@@ -50,8 +48,8 @@ def _transpose(ctx: LoweringContext) -> None:
     ctx.give(transpose(ctx.builder, ctx["x"], _permutation(ctx)))
 
 
-def _transpose_gradient(ctx: LoweringContext) -> None:
-    ctx.gradient("x", lambda _: transpose(ctx.builder, ctx["grad_out"], inverse(_permutation(ctx))))
+def _transpose_vjp(ctx: Backward) -> Gradients:
+    return {"x": ctx.transpose(ctx.grad, inverse(_permutation(ctx.types)))}
 
 
 def _slices(ctx: AnyArguments) -> Iterator[tuple[int, Any, Any, int]]:
@@ -97,13 +95,12 @@ def _infer_slice(ctx: InferenceContext) -> Types:
     return {"out": TensorType(ctx.moved_dtype(), tuple(shape))}
 
 
-def _window(ctx: LoweringContext) -> Placement:
-    """Where in x the slice lies."""
-    x = ctx["x"]
-    ranges = [range(size) for size in x.shape]
+def _window(ctx: LoweringContext, whole: Concrete) -> Placement:
+    """Where the slice lies in a tensor of this shape."""
+    ranges = [range(size) for size in whole]
     for axis, start, end, step in _slices(ctx):
         ranges[axis] = ranges[axis][start:end:step]
-    shape, along = tuple(map(len, ranges)), list(zip(ranges, strides_of(x.shape), strict=True))
+    shape, along = tuple(map(len, ranges)), list(zip(ranges, strides_of(whole), strict=True))
     offset = sum(picked.start * stride for picked, stride in along)
     strides = tuple(picked.step * stride if len(picked) > 1 else 0 for picked, stride in along)
     return Placement(shape, offset, strides, 0, strides_of(shape))
@@ -115,13 +112,22 @@ def _reversed(place: Placement) -> Placement:
 
 
 def _slice(ctx: LoweringContext) -> None:
-    x, place = ctx["x"], _window(ctx)
+    x, place = ctx["x"], _window(ctx, ctx["x"].shape)
     ctx.give(copy(ctx.builder, [(x, place)], x.dtype, place.shape))
 
 
-def _slice_gradient(ctx: LoweringContext) -> None:
-    parts = [(ctx["grad_out"], _reversed(_window(ctx)))]
-    ctx.gradient("x", lambda dtype: copy(ctx.builder, parts, dtype, ctx["x"].shape))
+def _slice_vjp(ctx: Backward) -> Gradients:
+    given = {**ctx.arguments, "x": ctx.grad, "shape": ctx["x"].shape, "out_dtype": ctx.dtype("x")}
+    return {"x": ctx.add("unslice", **given)}
+
+
+def _unslice(ctx: LoweringContext) -> None:
+    dtype, shape = ctx.form()
+    ctx.give(copy(ctx.builder, [(ctx["x"], _reversed(_window(ctx, shape)))], dtype, shape))
+
+
+def _unslice_vjp(ctx: Backward) -> Gradients:
+    return {"x": ctx.add("slice", **{**ctx.arguments, "x": ctx.grad, "shape": None})}
 
 
 def _infer_concat(ctx: InferenceContext) -> Types:
@@ -149,11 +155,14 @@ def _concat(ctx: LoweringContext) -> None:
     ctx.give(copy(ctx.builder, list(_joined(ctx, shape)), dtype, shape))
 
 
-def _concat_gradient(ctx: LoweringContext) -> None:
-    grad = ctx["grad_out"]
-    for index, (x, place) in enumerate(_joined(ctx, grad.shape)):
-        if ctx.wants(name := f"grad_xs_{index}"):
-            ctx.give(copy(ctx.builder, [(grad, _reversed(place))], grad.dtype, x.shape), name)
+def _concat_vjp(ctx: Backward) -> Gradients:
+    start: sizes.Size = 0
+    axis, parts = ctx.attr("axis"), []
+    for x in ctx.node.inputs["xs"]:
+        span = {"starts": (start,), "ends": (start + x.shape[axis],), "axes": (axis,)}
+        parts.append(ctx.add("slice", x=ctx.grad, **span) if ctx.varies(x) else None)
+        start += x.shape[axis]
+    return {"xs": parts}
 
 
 def _infer_cast(ctx: InferenceContext) -> Types:
@@ -164,6 +173,11 @@ def _infer_cast(ctx: InferenceContext) -> Types:
 
 def _cast(ctx: LoweringContext) -> None:
     ctx.give(cast(ctx.builder, ctx["x"], ctx.attr("dtype") or ctx.attr("out_dtype")))
+
+
+def _cast_vjp(ctx: Backward) -> Gradients:
+    is_rounded = ctx.has_forward and (ctx.attr("dtype") or "float32") not in FLOAT_DTYPES
+    return {"x": None if is_rounded else ctx.grad}
 
 
 _X = Input("x", "Any tensor")
@@ -178,6 +192,7 @@ _RESHAPE = Operator(
     outputs=(Output("out", "The reshaped tensor"),),
     infer=_infer_reshape,
     lower=lambda ctx: ctx.give(ctx["x"]),
+    vjp=lambda ctx: {"x": ctx.reshape(ctx.grad, ctx["x"].shape)},
     integers="moves",
     example={"inputs": {"x": _MATRIX}, "attrs": {"shape": [3, -1]}},
 )
@@ -189,6 +204,7 @@ _TRANSPOSE = Operator(
     outputs=(Output("out", "The transposed tensor"),),
     infer=_infer_transpose,
     lower=_transpose,
+    vjp=_transpose_vjp,
     integers="moves",
     example={"inputs": {"x": _MATRIX}},
 )
@@ -207,8 +223,20 @@ _SLICE = Operator(
     outputs=(Output("out", "The slice"),),
     infer=_infer_slice,
     lower=_slice,
+    vjp=_slice_vjp,
     integers="moves",
     example={"inputs": {"x": _MATRIX}, "attrs": {"starts": [1], "ends": [3], "axes": [1]}},
+)
+_UNSLICE = Operator(
+    name="unslice",
+    doc="Zeros, with `x` where `slice` would take it from.",
+    inputs=(_X,),
+    attrs=(*_SLICE.attrs[:-1], Attr("shape", "dims", None, "The result's sizes", required=True)),
+    outputs=(Output("out", "The larger tensor"),),
+    infer=lambda ctx: {"out": TensorType(ctx.moved_dtype(), ctx.attr("shape"))},
+    lower=_unslice,
+    vjp=_unslice_vjp,
+    private=True,
 )
 _CONCAT = Operator(
     name="concat",
@@ -218,6 +246,7 @@ _CONCAT = Operator(
     outputs=(Output("out", "The joined tensor"),),
     infer=_infer_concat,
     lower=_concat,
+    vjp=_concat_vjp,
     integers="moves",
     example={"inputs": {"xs": [_MATRIX, [[7, 8, 9]]]}},
 )
@@ -229,19 +258,9 @@ _CAST = Operator(
     outputs=(Output("out", "Shaped like `x`"),),
     infer=_infer_cast,
     lower=_cast,
+    vjp=_cast_vjp,
     integers="moves",
     example={"inputs": {"x": [0.1, 2.7]}, "attrs": {"dtype": "bfloat16"}},
 )
 
-OPERATORS = (
-    _RESHAPE,
-    gradient_of(_RESHAPE, _pass_gradient, (3, 2)),
-    _TRANSPOSE,
-    gradient_of(_TRANSPOSE, _transpose_gradient, (3, 2)),
-    _SLICE,
-    gradient_of(_SLICE, _slice_gradient, (2, 2)),
-    _CONCAT,
-    gradient_of(_CONCAT, _concat_gradient, (3, 3)),
-    _CAST,
-    gradient_of(_CAST, _pass_gradient, (2,)),
-)
+OPERATORS = (_RESHAPE, _TRANSPOSE, _SLICE, _UNSLICE, _CONCAT, _CAST)

@@ -11,20 +11,21 @@ from kernelserve.errors import ServiceError
 from kernelserve.ir import shapes, sizes
 from kernelserve.ir.arguments import AnyArguments
 from kernelserve.ir.inference import InferenceContext, mismatch
-from kernelserve.ir.operator import Operator, Types, gradient_of
+from kernelserve.ir.operator import Operator, Types
 from kernelserve.ir.schema import Attr, Input, Output
 from kernelserve.ir.shapes import Concrete, Shape
 from kernelserve.ir.sizes import Size
 from kernelserve.ir.types import TensorType
 from kernelserve.lowering import gemm
-from kernelserve.lowering.blocks import cast, sum_to
+from kernelserve.lowering.blocks import cast
 from kernelserve.lowering.context import LoweringContext
 from kernelserve.lowering.formula import apply, evaluate, of
 from kernelserve.lowering.gemm import Epilogue, Matrices
 from kernelserve.lowering.slots import Slot
 
+from .product_gradients import matmul_vjp, mul_vjp
 from .quantization import BYTE_DTYPES, check_depth, is_scaled, real, scale_attrs, to_output
-from .unary import ACTIVATION, backward
+from .unary import ACTIVATION
 
 
 class _Product(NamedTuple):
@@ -166,30 +167,6 @@ def _lower(arrange: Callable[[LoweringContext, Concrete], _Product], ctx: Loweri
     return ctx.compute(to_output(ctx, out))
 
 
-def _widened(ctx: LoweringContext, x: Slot) -> Slot:
-    return cast(ctx.builder, x, "float32") if x.dtype in BYTE_DTYPES else x
-
-
-def _lower_gradient(
-    arrange: Callable[[LoweringContext, Concrete], _Product], ctx: LoweringContext
-) -> None:
-    builder, shape, grad = ctx.builder, ctx["grad_out"].shape, _widened(ctx, ctx["grad_out"])
-    product = arrange(ctx, shape)
-    x, y = (
-        Matrices(_widened(ctx, side), transposed) for side, transposed in (product.x, product.y)
-    )
-    if residual := product.residual:
-        ctx.gradient("residual", partial(sum_to, builder, grad, shape, residual.shape))
-    if product.activation:
-        linear = _compute(ctx, _Product(x, y, shape, product.bias), "float32", ())
-        grad = evaluate(builder, backward(product.activation, linear, grad), shape, "float32")
-    if bias := product.bias:
-        ctx.gradient("bias", partial(sum_to, builder, grad, shape, bias.shape))
-    grad = grad.view(gemm.product_shape(x, y) or ())
-    ctx.gradient("x", partial(gemm.x_gradient, builder, x, y, grad))
-    ctx.gradient("y", partial(gemm.y_gradient, builder, x, y, grad))
-
-
 _FACTORS = (
     Input("x", "The left factor; uint8 or int8 for an integer product"),
     Input("y", "The right factor; int8 or uint8 for an integer product", weight=True),
@@ -209,6 +186,7 @@ _MUL = Operator(
     outputs=(Output("out", "`x`'s row dimensions, then `y`'s column dimensions"),),
     infer=_infer_mul,
     lower=partial(_lower, _mul),
+    vjp=mul_vjp,
     integers="computes",
     example={"inputs": _EXAMPLE},
     batching="rows",
@@ -230,14 +208,10 @@ _MATMUL = Operator(
     outputs=(Output("out", "The product"),),
     infer=_infer_matmul,
     lower=partial(_lower, _matmul),
+    vjp=matmul_vjp,
     integers="computes",
     example={"inputs": {**_EXAMPLE, "bias": [0, -8]}, "attrs": {"activation": "relu"}},
     batching="rows",
 )
 
-OPERATORS = (
-    _MUL,
-    gradient_of(_MUL, partial(_lower_gradient, _mul), (2, 2)),
-    _MATMUL,
-    gradient_of(_MATMUL, partial(_lower_gradient, _matmul), (2, 2)),
-)
+OPERATORS = (_MUL, _MATMUL)

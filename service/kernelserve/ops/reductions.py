@@ -6,19 +6,24 @@ import math
 from collections.abc import Callable
 from functools import partial
 
+from kernelserve.ir import sizes
 from kernelserve.ir.arguments import AnyArguments
+from kernelserve.ir.backward import Backward, Gradients
+from kernelserve.ir.graph import Value
 from kernelserve.ir.inference import InferenceContext, mismatch
-from kernelserve.ir.operator import Operator, Types, gradient_of
+from kernelserve.ir.operator import Operator, Types
 from kernelserve.ir.schema import Attr, Input, Output
+from kernelserve.ir.terms import Term, term
 from kernelserve.ir.types import TensorType
 from kernelserve.lowering.blocks import (
     arg_extreme,
     cumsum,
     reduce_axes,
     sum_axes,
+    sum_to,
 )
 from kernelserve.lowering.context import LoweringContext
-from kernelserve.lowering.formula import Formula, evaluate, of, wrapped
+from kernelserve.lowering.formula import Formula, of, wrapped
 from kernelserve.lowering.slots import Slot
 from kernelserve.wire import FLOAT_DTYPES
 
@@ -47,10 +52,46 @@ def _lower(mean: bool, ctx: LoweringContext) -> None:
     ctx.compute(_scaled(ctx, total.view(ctx.form()[1]), mean), exact=ctx.is_exact)
 
 
-def _lower_gradient(mean: bool, ctx: LoweringContext) -> None:
-    x, axes = ctx["x"], reduced_axes(ctx)
-    grad = ctx["grad_out"].view([1 if axis in axes else size for axis, size in enumerate(x.shape)])
-    ctx.gradient("x", partial(evaluate, ctx.builder, _scaled(ctx, grad, mean), x.shape))
+def _with_axes(ctx: Backward, reduced: Value) -> Value:
+    """A result or its gradient, shaped to broadcast against x."""
+    axes = reduced_axes(ctx.types)
+    return ctx.reshape(reduced, [1 if n in axes else size for n, size in enumerate(ctx["x"].shape)])
+
+
+def _sum_vjp(ctx: Backward) -> Gradients:
+    return {
+        "x": ctx.broadcast(ctx.value(_with_axes(ctx, ctx.grad), ctx.dtype("x")), ctx["x"].shape)
+    }
+
+
+def _mean_vjp(ctx: Backward) -> Gradients:
+    x = ctx["x"]
+    count = ctx.count(sizes.product(x.shape[axis] for axis in reduced_axes(ctx.types)))
+    share = ctx.value(term(_with_axes(ctx, ctx.grad)) / count, ctx.dtype("x"))
+    return {"x": ctx.broadcast(share, x.shape)}
+
+
+def _extreme_vjp(ctx: Backward) -> Gradients:
+    """Equal elements share it, as with torch.amax."""
+    x, out = ctx["x"], ctx.out
+    if out.dtype != x.dtype:  # which may have rounded it
+        out = ctx.add(ctx.node.operator.name, **{**ctx.arguments, "out_dtype": "float32"})
+    hits = Term("equal", x, _with_axes(ctx, out))
+    return {"x": term(_with_axes(ctx, ctx.grad)) / ctx.total(hits, reduced_axes(ctx.types)) * hits}
+
+
+def _product_vjp(ctx: Backward) -> Gradients:
+    """The product of the other elements, which dividing cannot give where there is a zero."""
+    x, axes = ctx["x"], tuple(reduced_axes(ctx.types))
+    is_zero, nonzero = Term("equal", x, 0), Term("where", x, x, 1)
+    product = ctx.add("reduce_product", x=nonzero, axis=axes, keepdims=True)
+    others = (term(product) / nonzero).only(Term("equal", ctx.total(is_zero, axes), is_zero))
+    return {"x": others * _with_axes(ctx, ctx.grad)}
+
+
+def _lower_sum_to(ctx: LoweringContext) -> None:
+    dtype, shape = ctx.form()
+    ctx.give(sum_to(ctx.builder, ctx["x"], ctx["x"].shape, shape, dtype))
 
 
 def _lower_fold(function: str, ctx: LoweringContext) -> None:
@@ -86,13 +127,23 @@ def _lower_cumsum(ctx: LoweringContext) -> None:
     ctx.give(cumsum(ctx.builder, ctx["x"], axis, exclusive=exclusive, reverse=ctx.attr("reverse")))
 
 
+def _cumsum_vjp(ctx: Backward) -> Gradients:
+    given = {**ctx.arguments, "x": ctx.grad, "reverse": not ctx.attr("reverse"), "out_dtype": None}
+    return {"x": ctx.add("cumsum", **given)}
+
+
 _X = Input("x", "Any tensor")
 _KEEPDIMS = Attr("keepdims", "flag", False, "Keep the reduced axes, with size 1")
 _MATRIX = [[1, 2, 3], [4, 5, 6]]
 
 
 def _reduction(
-    kind: str, doc: str, lower: Callable[[LoweringContext], None], *, private: bool = False
+    kind: str,
+    doc: str,
+    lower: Callable[[LoweringContext], None],
+    vjp: Callable[[Backward], Gradients],
+    *,
+    private: bool = False,
 ) -> Operator:
     return Operator(
         name=f"reduce_{kind}",
@@ -102,16 +153,11 @@ def _reduction(
         outputs=(Output("out", "`x` without those axes"),),
         infer=_infer,
         lower=lower,
+        vjp=vjp,
         integers="computes",
         example={"inputs": {"x": _MATRIX}, "attrs": {"axis": [1]}},
         private=private,
     )
-
-
-def _with_gradient(kind: str) -> tuple[Operator, Operator]:
-    doc = f"The {kind} over some axes, as `numpy.{kind}`."
-    forward = _reduction(kind, doc, partial(_lower, kind == "mean"))
-    return forward, gradient_of(forward, partial(_lower_gradient, kind == "mean"), (2,))
 
 
 def _place(name: str, function: str, *, private: bool = False) -> Operator:
@@ -134,22 +180,27 @@ def _place(name: str, function: str, *, private: bool = False) -> Operator:
 
 
 OPERATORS = (
-    *_with_gradient("sum"),
-    *_with_gradient("mean"),
+    _reduction("sum", "The sum over some axes, as `numpy.sum`.", partial(_lower, False), _sum_vjp),
+    _reduction(
+        "mean", "The mean over some axes, as `numpy.mean`.", partial(_lower, True), _mean_vjp
+    ),
     _reduction(
         "max",
         "The maximum over some axes, as `numpy.max`. That of no elements is `-inf`.",
         partial(_lower_fold, "maximum"),
+        _extreme_vjp,
     ),
     _reduction(
         "min",
         "The minimum over some axes, as `numpy.min`. That of no elements is `inf`.",
         partial(_lower_fold, "minimum"),
+        _extreme_vjp,
     ),
     _reduction(
         "product",
         "The product over some axes. Integers wrap.",
         partial(_lower_fold, "multiply"),
+        _product_vjp,
         private=True,
     ),
     _place("argmax", "maximum"),
@@ -166,6 +217,18 @@ OPERATORS = (
         outputs=(Output("out", "Shaped like `x`; int64 unless `x` is floats"),),
         infer=_infer_cumsum,
         lower=_lower_cumsum,
+        vjp=_cumsum_vjp,
+        private=True,
+    ),
+    Operator(
+        name="sum_to",
+        doc="Undoes a broadcast by summing, as a gradient must.",
+        inputs=(_X,),
+        attrs=(Attr("shape", "dims", None, "Sizes that broadcast to `x`'s", required=True),),
+        outputs=(Output("out", "The sums"),),
+        infer=lambda ctx: {"out": TensorType(ctx.dtype(), ctx.attr("shape"))},
+        lower=_lower_sum_to,
+        vjp=lambda ctx: {"x": ctx.broadcast(ctx.grad, ctx["x"].shape)},
         private=True,
     ),
 )

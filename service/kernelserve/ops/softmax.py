@@ -6,15 +6,18 @@ from functools import partial
 
 from kernelserve import _native
 from kernelserve.ir import shapes
+from kernelserve.ir.backward import Backward, Gradients
 from kernelserve.ir.inference import InferenceContext, mismatch
-from kernelserve.ir.operator import Operator, Types, gradient_of
+from kernelserve.ir.operator import Operator, Types
 from kernelserve.ir.schema import Attr, Input, Output
 from kernelserve.ir.shapes import inverse
+from kernelserve.ir.terms import Term, term
 from kernelserve.ir.types import TensorType
 from kernelserve.lowering.blocks import sum_to, transpose
 from kernelserve.lowering.builder import PlanBuilder
 from kernelserve.lowering.context import LoweringContext
 from kernelserve.lowering.cost import ELEMENT_WORK, ROW_WORK
+from kernelserve.lowering.derived import gradient_of
 from kernelserve.lowering.formula import apply, evaluate, of
 from kernelserve.lowering.slots import Slot
 
@@ -43,13 +46,13 @@ def _lower_softmax(ctx: LoweringContext, *, log: bool = False) -> None:
     ctx.results["out"] = _softmax(ctx.builder, ctx["x"], axis, ctx.dtype(), log=log)
 
 
-def _lower_softmax_gradient(ctx: LoweringContext) -> None:
-    builder, x = ctx.builder, ctx["x"]
-    (axis,), grad = ctx.axes("axis", x), ctx["grad_out"]
-    y = _softmax(builder, x, axis, "float32")
-    summed = (*x.shape[:axis], 1, *x.shape[axis + 1 :])
-    along_y = sum_to(builder, of(grad) * y, x.shape, summed, "float32")
-    ctx.gradient("x", partial(evaluate, builder, (of(grad) - along_y) * y, x.shape))
+def _softmax_vjp(ctx: Backward) -> Gradients:
+    grad = term(ctx.grad)
+    return {"x": (grad - ctx.total(grad * ctx.out, [ctx.attr("axis")])) * ctx.out}
+
+
+def _log_softmax_vjp(ctx: Backward) -> Gradients:
+    return {"x": term(ctx.grad) - Term("exp", ctx.out) * ctx.total(ctx.grad, [ctx.attr("axis")])}
 
 
 def _infer_softmax_loss(ctx: InferenceContext) -> Types:
@@ -100,6 +103,13 @@ def _lower_softmax_loss_gradient(ctx: LoweringContext) -> None:
         ctx.gradient("labels", partial(evaluate, builder, -of(grad) * log_p, shape))
 
 
+def _softmax_loss_vjp(ctx: Backward) -> Gradients:
+    names = {role: f"grad_{role}" for role in ("logits", "labels") if ctx.wants(role)}
+    given = {**ctx.arguments, "grad_out": ctx.grad, "out_dtype": None}
+    made = ctx.call("softmax_cross_entropy_grad", names.values(), **given)
+    return {role: made[name] for role, name in names.items()}
+
+
 def _infer_sigmoid_loss(ctx: InferenceContext) -> Types:
     ctx.shaped("labels", ctx["logits"].shape, "like logits")
     return {"out": TensorType(ctx.dtype(), ctx["logits"].shape)}
@@ -113,13 +123,9 @@ def _lower_sigmoid_loss(ctx: LoweringContext) -> None:
     ctx.compute(loss)
 
 
-def _lower_sigmoid_loss_gradient(ctx: LoweringContext) -> None:
-    x, z = ctx["logits"], ctx["labels"]
-    grad = of(ctx["grad_out"])
-    ctx.gradient(
-        "logits", partial(evaluate, ctx.builder, grad * (apply("sigmoid", x) - z), x.shape)
-    )
-    ctx.gradient("labels", partial(evaluate, ctx.builder, -grad * x, x.shape))
+def _sigmoid_loss_vjp(ctx: Backward) -> Gradients:
+    x, grad = ctx["logits"], term(ctx.grad)
+    return {"logits": grad * (Term("sigmoid", x) - ctx["labels"]), "labels": -grad * x}
 
 
 _LOGITS = [[1, 2, 3], [1, 1, 1]]
@@ -131,6 +137,7 @@ _SOFTMAX = Operator(
     outputs=(Output("out", "Shaped like `x`"),),
     infer=_infer_softmax,
     lower=_lower_softmax,
+    vjp=_softmax_vjp,
     example={"inputs": {"x": _LOGITS}},
 )
 _LOG_SOFTMAX = Operator(
@@ -141,6 +148,7 @@ _LOG_SOFTMAX = Operator(
     outputs=_SOFTMAX.outputs,
     infer=_infer_softmax,
     lower=partial(_lower_softmax, log=True),
+    vjp=_log_softmax_vjp,
     example=_SOFTMAX.example,
 )
 _SOFTMAX_LOSS = Operator(
@@ -155,6 +163,7 @@ _SOFTMAX_LOSS = Operator(
     outputs=(Output("out", "The losses, [...]"),),
     infer=_infer_softmax_loss,
     lower=_lower_softmax_loss,
+    vjp=_softmax_loss_vjp,
     example={"inputs": {"logits": _LOGITS, "labels": [2, 0]}},
 )
 _SIGMOID_LOSS = Operator(
@@ -167,15 +176,14 @@ _SIGMOID_LOSS = Operator(
     outputs=(Output("out", "The losses, shaped like `logits`"),),
     infer=_infer_sigmoid_loss,
     lower=_lower_sigmoid_loss,
+    vjp=_sigmoid_loss_vjp,
     example={"inputs": {"logits": [2, -1], "labels": [1, 0]}},
 )
 
 OPERATORS = (
     _SOFTMAX,
-    gradient_of(_SOFTMAX, _lower_softmax_gradient, (2, 3)),
     _LOG_SOFTMAX,
     _SOFTMAX_LOSS,
-    gradient_of(_SOFTMAX_LOSS, _lower_softmax_loss_gradient, (2,)),
+    gradient_of(_SOFTMAX_LOSS, (2,), _lower_softmax_loss_gradient),
     _SIGMOID_LOSS,
-    gradient_of(_SIGMOID_LOSS, _lower_sigmoid_loss_gradient, (2,)),
 )

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from kernelserve.ir.graph import Node, Value
-from kernelserve.ops.formulas import Code
+from kernelserve.ir.terms import Code
 from kernelserve.wire import FLOAT_DTYPES
 
 ACTIVATIONS = ("relu", "gelu", "gelu_tanh", "tanh", "sigmoid", "swish")

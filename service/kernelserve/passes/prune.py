@@ -2,17 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
-from kernelserve.ir.graph import Graph
+from kernelserve.ir.graph import Graph, needed
 
 
 def prune(graph: Graph) -> Graph:
-    needed, kept = set(graph.outputs.values()), []
-    for node in reversed(graph.nodes):
-        outputs = {role: value for role, value in node.outputs.items() if value in needed}
-        if outputs or node.write:
-            needed.update(node.reads())
-            is_whole = len(outputs) == len(node.outputs)
-            kept.append(node if is_whole else replace(node, outputs=outputs))
-    return graph.with_nodes(kept[::-1])
+    return graph.with_nodes(needed(graph.nodes, graph.outputs.values()))

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Protocol
 
-from kernelserve.errors import ServiceError
-from kernelserve.formats.program import RUN_MODEL
+from kernelserve.errors import ServiceError, check_names
+from kernelserve.formats.program import GRADIENTS, RUN_MODEL
 from kernelserve.formats.requests import read_fields
-from kernelserve.formats.steps import BoundStep, Fed, Inline
+from kernelserve.formats.steps import BoundStep, Fed, Inline, Unnamed
 from kernelserve.passes import Runnable
-from kernelserve.wire import brief
+from kernelserve.wire import Ref, brief
 
 from .binding import Binding
 from .graphs import Graphs
@@ -45,7 +45,14 @@ class Composition:
         self.values: list[bytes] = []  # digests of the inputs that decide shapes
         self.literals: set[int] = set()  # feeds that are written in the models' own steps
         self.imported = False
+        self.differentiates = False
+        self.variables: dict[str, int] = {}  # the first feed of each
         self._depth = 0
+
+    def resident(self, ref: Ref) -> int:
+        """Every use of a variable reads one feed, so that its gradient counts them all."""
+        feed = self.binding.resident(ref)
+        return self.variables.setdefault(ref.name, feed) if feed in self.binding.variables else feed
 
     def add(self, part: Part, given: Mapping[str, Fed | None]) -> Inline:
         if self._depth == _DEEPEST:
@@ -73,3 +80,22 @@ def model_step(
         raise ServiceError("invalid_attribute", message)
     sources = tuple((role, (source,)) for role, source in sorted(inputs.items()))
     return BoundStep(RUN_MODEL, sources, (("model", name),), tuple(sorted(outputs.items())))
+
+
+def gradients_step(
+    inputs: Mapping[str, Any], attrs: Mapping[str, Any], outputs: Mapping[str, str]
+) -> BoundStep:
+    """`inputs` has its refs set apart."""
+    check_names("unknown_input", "input", inputs, dict.fromkeys(("loss", "values")))
+    if attrs:
+        message = f"there are no attributes, but {brief(next(iter(attrs)))} is given"
+        raise ServiceError("unknown_attribute", message)
+    loss, values = inputs.get("loss"), inputs.get("values")
+    if type(loss) is not str:
+        message = "the input loss must be the name of an earlier result"
+        raise ServiceError("missing_input" if loss is None else "invalid_program", message)
+    if type(values) is not list or not all(type(each) in (str, Unnamed) for each in values):
+        message = "the input values must be a list of names and variables"
+        raise ServiceError("missing_input" if values is None else "invalid_program", message)
+    sources = ("loss", (loss,)), ("values", tuple(values))
+    return BoundStep(GRADIENTS, sources, (), tuple(sorted(outputs.items())))

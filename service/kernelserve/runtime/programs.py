@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from kernelserve.errors import ServiceError
-from kernelserve.formats.program import RUN_MODEL, Program, Step
+from kernelserve.formats.program import GRADIENTS, RUN_MODEL, Program, Step
 from kernelserve.formats.steps import (
     BoundStep,
     Fed,
@@ -33,7 +33,7 @@ from kernelserve.wire import Ref, Sparse, Tensor, TensorSpec, brief
 
 from . import literals, ports
 from .binding import Binding, Bound
-from .composing import Composition, Library, Part, model_step
+from .composing import Composition, Library, Part, gradients_step, model_step
 from .graphs import Graphs
 from .key import ProgramKey
 
@@ -74,6 +74,7 @@ class BoundProgram:
         self._unnamed: dict[Unnamed, Any] = {}
         self.steps = tuple(self._step(index, step) for index, step in enumerate(program.steps))
         self._model_steps = [n for n, step in enumerate(self.steps) if step.op == RUN_MODEL]
+        self._gradient_steps = [step for step in self.steps if step.op == GRADIENTS]
         self._digest = hashlib.sha256(msgspec.msgpack.encode((self.steps, binding.feeds))).digest()
         # A graph that holds a model's weights must be where the model's end can reach it.
         self._graphs = library.graphs if self._model_steps else Graphs[Runnable](1)
@@ -98,7 +99,7 @@ class BoundProgram:
         whole.steps += len(self.steps)
         whole.literals.update(offset + feed for feed in self._literals)
         defaults = {name: value for name, value in self.defaults.items() if name not in given}
-        fed = self._feed(whole.binding, defaults, parts, offset)
+        fed = self._feed(whole, defaults, parts, offset)
         return offset, fed, self._enter(whole, parts, {**fed, **given})
 
     def own_values(self) -> list[Any]:
@@ -115,7 +116,8 @@ class BoundProgram:
         self, inputs: Mapping[str, Any], outputs: Sequence[str]
     ) -> tuple[ProgramKey, _Call, Composition]:
         binding, parts = self.binding.copy(), self._find_models()
-        fed = self._feed(binding, {**self.defaults, **inputs}, parts, 0)
+        whole = Composition(binding, len(self.steps))
+        fed = self._feed(whole, {**self.defaults, **inputs}, parts, 0)
         binding.check_found()
 
         dims: dict[str, int] = {}
@@ -124,7 +126,6 @@ class BoundProgram:
                 message = f"the input {brief(name)} is required: {declared}"
                 raise ServiceError("missing_input", message)
             ports.match(name, declared, *binding.form(fed[name]), dims)
-        whole = Composition(binding, len(self.steps))
         if models := self._enter(whole, parts, fed):
             binding.check_found()
         key = ProgramKey(
@@ -140,7 +141,7 @@ class BoundProgram:
         return key, _Call(binding, models, whole.literals), whole
 
     def _feed(
-        self, binding: Binding, values: Mapping[str, Any], parts: Mapping[int, Part], offset: int
+        self, whole: Composition, values: Mapping[str, Any], parts: Mapping[int, Part], offset: int
     ) -> dict[Name, Fed]:
         fed: dict[Name, Fed] = {name: offset + feed for name, feed in self._fixed.items()}
         dtypes = {
@@ -153,15 +154,26 @@ class BoundProgram:
         try:
             for name in sorted(values):
                 if type(value := values[name]) is Ref:
-                    fed[name] = binding.resident(value)
+                    fed[name] = whole.resident(value)
                 else:
-                    fed[name] = self._input(binding, name, value, dtypes.get(name))
+                    fed[name] = self._input(whole, name, value, dtypes.get(name))
             for name, value in self._unnamed.items():
-                fed[name] = self._input(binding, name, value, dtypes.get(name))
+                fed[name] = self._input(whole, name, value, dtypes.get(name))
         except ServiceError as error:
             place = f"input {brief(name)}" if isinstance(name, str) else name.place
             raise error.within(place) from None
+        if self._gradient_steps:
+            whole.differentiates = True
+            self._check_variables(whole.binding, fed)
         return fed
+
+    def _check_variables(self, binding: Binding, fed: Mapping[Name, Fed]) -> None:
+        """Any other tensor that is written among `values` is one that no step reads."""
+        for name in (each for step in self._gradient_steps for each in _names(step)):
+            if isinstance(name, Unnamed) and fed[name] not in binding.variables:
+                binding.check_found()
+                message = "must be a name or a variable. Name this tensor in the program's inputs."
+                raise ServiceError("invalid_program", message).within(name.place)
 
     def _find_models(self) -> dict[int, Part]:
         """On each call, since a name may have passed to another revision."""
@@ -230,14 +242,16 @@ class BoundProgram:
                     for role, value in step.inputs.items()
                 }
                 return model_step(names, step.attrs, step.outputs)
-            operator, inputs = find_operator(step.op), step.inputs
+            inputs = step.inputs
             if not all(type(value) is str for value in inputs.values()):
                 inputs = {
                     role: self._set_apart(value, f"{place}: {role}")
                     for role, value in inputs.items()
                 }
+            if step.op == GRADIENTS:
+                return gradients_step(inputs, step.attrs, step.outputs)
             outputs = tuple(sorted(step.outputs.items()))
-            return self.binding.step(operator, inputs, step.attrs, outputs)
+            return self.binding.step(find_operator(step.op), inputs, step.attrs, outputs)
         except ServiceError as error:
             raise error.within(place) from None
 
@@ -253,9 +267,12 @@ class BoundProgram:
             return [self._set_apart(each, f"{place}[{n}]") for n, each in enumerate(value)]
         return value
 
-    def _input(self, binding: Binding, name: Name, value: Any, dtype: str | None) -> Fed:
+    def _input(self, whole: Composition, name: Name, value: Any, dtype: str | None) -> Fed:
         """`dtype` is what a model that reads the value declares."""
-        if type(value) in (Tensor, TensorSpec, Ref):
+        binding = whole.binding
+        if type(value) is Ref:
+            return whole.resident(value)
+        if type(value) in (Tensor, TensorSpec):
             return binding.value(value)
         if isinstance(name, str) and name in self.signature:
             dtype = self.signature[name].dtype
@@ -295,7 +312,7 @@ class BoundProgram:
         dtypes: dict[Source, str | None] = {}
         indices: dict[Source, str | None] = {}
         for step in self.steps:
-            if step.op == RUN_MODEL:
+            if step.op in (RUN_MODEL, GRADIENTS):
                 continue
             operator, attrs = OPERATORS[step.op], dict(step.attrs)
             for role, sources in step.inputs:

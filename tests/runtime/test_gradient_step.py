@@ -1,0 +1,99 @@
+"""The `gradients` step, over plain HTTP. tests/graph has each rule against PyTorch."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+from runtime.support import integers, ok, read, refused, run, spec, step, warmth
+
+X, W = integers(5, 3), integers(3, 2, seed=1)
+FORWARD = [step("matmul", "y", x="x", y="w"), step("reduce_sum", "loss", x="y")]
+
+
+def gradients(*values, loss="loss", named="abcdefg"):
+    outputs = {f"grad_{index}": name for index, name in enumerate(named[: len(values)])}
+    return step("gradients", outputs, loss=loss, values=list(values))
+
+
+def test_a_step_gives_the_gradients_of_inputs_and_results_at_any_size(server):
+    steps, signature = [*FORWARD, gradients("x", "w", "y")], {"x": spec("rows", 3)}
+    for x in X, X[:1], X[:0]:
+        outputs = ok(run(server, {"x": x, "w": W}, steps, list("abc"), signature))["outputs"]
+        ones = np.ones((len(x), 2), np.float32)
+        for name, wanted in zip("abc", (ones @ W.T, x.T @ ones, ones), strict=True):
+            assert_array_equal(outputs[name], wanted, strict=True)
+
+
+def test_a_variable_is_one_value_under_all_its_names(server, new_variable):
+    w = new_variable(W)
+    steps = [
+        step("multiply", "y", x="w", y=w),
+        step("reduce_sum", "loss", x="y"),
+        gradients(w),
+        step("sgd", None, {"learning_rate": 1, "in_place": True}, param=w, grad="a"),
+    ]
+    assert [warmth(ok(run(server, {"w": w}, steps))) for _ in range(3)][1:] == ["hit", "hit"]
+    assert_array_equal(read(server, w), -W)
+
+
+def test_a_value_that_the_loss_does_not_depend_on_gets_zeros(server):
+    unused = X.astype("bfloat16")
+    reply = run(server, {"x": X, "w": W, "u": unused}, [*FORWARD, gradients("u")], ["a"])
+    assert_array_equal(ok(reply)["outputs"]["a"], 0 * unused, strict=True)
+
+
+def test_only_what_is_asked_for_is_computed(server):
+    def products(*values):
+        body = {"inputs": {"x": X, "w": W}, "steps": [*FORWARD, gradients(*values)]}
+        body |= {"outputs": ["loss", *"ab"[: len(values)]], "profile": True}
+        kernels = ok(server.request("POST", "/v1/run", body))["kernels"]
+        return sum(each["op"] == "matmul" for each in kernels)
+
+    assert (products("y"), products("w"), products("x", "w")) == (1, 2, 3)
+
+
+def test_a_table_gets_sparse_rows_unless_something_else_reads_it(server):
+    lookups = [
+        step("embedding", "first", table="t", ids=[4, 0, 4]),
+        step("embedding", "second", table="t", ids=[1, 4, 1]),
+        step("subtract", "y", x="first", y="second"),
+    ]
+    counts = np.repeat([[1], [-2], [0], [0], [1]], 3, axis=1)
+    steps = [*lookups, FORWARD[1], gradients("t")]
+    rows = ok(run(server, {"t": X}, steps, ["a"]))["outputs"]["a"]
+    assert (rows["rows"].tolist(), rows["height"]) == ([0, 1, 4], 5)
+    assert_array_equal(rows["values"], counts[[0, 1, 4]])
+
+    tied = step("concat", "both", xs=["y", "t"]), step("reduce_sum", "loss", x="both")
+    dense = ok(run(server, {"t": X}, [*lookups, *tied, gradients("t")], ["a"]))["outputs"]["a"]
+    assert_array_equal(dense, counts + 1)
+
+
+def test_a_step_without_a_rule_is_named_only_if_a_gradient_must_pass_it(server):
+    inputs = {"image": integers(1, 2, 6), "filter": integers(3, 2, 4), "w": W}
+    steps = [step("conv", "x", x="image", weight="filter"), *FORWARD]
+    ok(run(server, inputs, [*steps, gradients("w", "x")], ["a", "b"]))
+    error = refused(run(server, inputs, [*steps, gradients("filter")], ["a"]), 422)
+    assert error["message"] == (
+        "step 3 (gradients): cannot differentiate step 0 (conv): conv has no gradient"
+    )
+
+
+@pytest.mark.parametrize(
+    ("last", "message"),
+    [
+        (gradients("w", loss="y"), "loss must be one number, but is [5, 2]. Take its reduce_mean"),
+        (gradients("ids"), "values[0] must be floats, but is int64 [2]"),
+        (gradients("ww"), "'ww'"),
+        (gradients(W), "must be a list of names and variables"),
+        (step("gradients", {"grad_0": "a"}, values=["w"]), "loss must be the name"),
+        (step("gradients", {"grad_1": "a"}, loss="loss", values=["w"]), "'grad_1'"),
+        (step("gradients", {"grad_0": "a"}, {"axis": 0}, loss="loss", values=["w"]), "'axis'"),
+        (step("gradients", {"grad_0": "a"}, loss="loss", value=["w"]), "'value'"),
+    ],
+)
+def test_a_mistake_is_refused(server, last, message):
+    reply = run(server, {"x": X, "w": W, "ids": np.arange(2)}, [*FORWARD, last], ["a"])
+    assert reply.status in (400, 422)
+    assert reply.body["error"]["message"].startswith("step 2 (gradients)")
+    assert message in reply.body["error"]["message"]
