@@ -54,6 +54,7 @@ class Caller:
     idempotency_key: str | None = None
     fingerprint: str = ""  # of the request, to notice a key that is used for two
     body_bytes: int = 0
+    priority: int = 0  # 1 is the most urgent, and 0 is the usual
     profile: bool | None = None  # whether to report each step in full, or each kind of operator
     # Called, from any thread, before the work starts. It raises if such a reply cannot be made.
     admit_reply: Callable[[Sequence[Extent]], None] | None = None

@@ -34,12 +34,13 @@ _LIST_ENTRY = re.compile(r"(\w+?)[_.](\d{1,9})", re.ASCII)
 
 @dataclass(slots=True)
 class ReplyOptions:
-    """What a request says about its reply."""
+    """What a request says about its reply, and how soon it wants that."""
 
     id: str | None
     binary: dict[str, bool]  # for each output that it names
     binary_by_default: bool
     timeout_us: float
+    priority: int  # 1 is the most urgent, and 0 is none given
 
     def is_binary(self, output: str) -> bool:
         return self.binary.get(output, self.binary_by_default)
@@ -60,6 +61,7 @@ async def infer(request: Request, name: str, version: str) -> Reply:
     work, options = await encoding.decode(header, JSON, request.service.settings, read)
     caller = request.caller()
     caller.admit_reply = partial(_admit_reply, request, options)
+    caller.priority = options.priority
     if options.timeout_us:
         deadline = request.started / 1e9 + options.timeout_us / 1e6
         caller.deadline = min(deadline, caller.deadline or math.inf)
@@ -215,12 +217,16 @@ def _read_options(fields: dict[str, Any], parameters: dict[str, Any]) -> ReplyOp
         raise invalid(f"id must be a string, but is {brief(request_id)}")
     if type(timeout) not in (int, float) or not 0 <= timeout < 1 << 64:
         raise invalid(f"timeout must be a number of microseconds, but is {brief(timeout)}")
+    priority = parameters.get("priority", 0)
+    if type(priority) is not int or not 0 <= priority < 1 << 64:
+        rule = "a whole number, where 1 is the most urgent and 0 the default"
+        raise invalid(f"priority must be {rule}, but is {brief(priority)}")
     by_default = bool(parameters.get("binary_data_output"))
     binary = {
         entry["name"]: bool(_parameters(entry).get("binary_data", by_default))
         for entry in _entries(fields, "outputs", {"name", "parameters"})
     }
-    return ReplyOptions(request_id, binary, by_default, timeout)
+    return ReplyOptions(request_id, binary, by_default, timeout, priority)
 
 
 def _admit_reply(request: Request, options: ReplyOptions, extents: Sequence[Extent]) -> None:
