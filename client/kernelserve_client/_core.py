@@ -117,10 +117,16 @@ class Core(OperatorsWithGradients[R]):
         return run_program(self._transport, program, inputs or {}, profile)
 
     @_operation
-    def load(self, source: Source) -> Waiting[Model]:
+    def load(
+        self, source: Source, *, precision: str = "float32", skip_padding: str | None = None
+    ) -> Waiting[Model]:
         """Uploads an ONNX file, by its path or as bytes, or a program. A path brings the model's
-        external data too."""
-        return load(self._transport, source)
+        external data too.
+
+        `precision` may be "bfloat16" or "int8". `skip_padding` names a [batch, length] mask input,
+        and each row of a batch then runs as if alone, at its own length.
+        """
+        return load(self._transport, source, precision, skip_padding)
 
     @_operation
     def run_model(

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import os
+from dataclasses import replace
 from pathlib import Path, PurePosixPath, PureWindowsPath
-from typing import Any
+from typing import Any, NamedTuple
 
 from ._calls import read
 from ._errors import InvalidRequest, TooLarge, refusal
-from ._models import Model, OnnxFiles, Steps
+from ._models import RUN_MODEL, Model, OnnxFiles, Steps
 from ._program import Program
 from ._transport import Request, Transport
 from ._values import Ref
@@ -18,33 +19,64 @@ from ._wire import pack, unpack
 Source = str | os.PathLike[str] | bytes | bytearray | memoryview | Program
 
 
-def load(transport: Transport, source: Source) -> Waiting[Model]:
-    deadline = transport.deadline()
-
-    def upload(what: OnnxFiles | Steps, **fields: Any) -> Waiting[Model]:
-        request = Request("POST", "/v1/models", pack(what.document() | fields))
-        reply = yield from transport.send(request, deadline)
-        return read(lambda body: Model(what, unpack(body)), reply)
-
+def load(
+    transport: Transport, source: Source, precision: str, skip_padding: str | None
+) -> Waiting[Model]:
+    given = {"precision": precision, "skip_padding": skip_padding}
+    options = {name: value for name, value in given.items() if value is not None}
+    if precision == "float32":
+        del options["precision"]
+    loading = _Loading(transport, transport.deadline())
     if isinstance(source, Program):
-        steps = source._as_steps()
-        attached = {name: Ref(each.name, each._tensor) for name, each in steps.constants.items()}
-        try:
-            return (yield from upload(steps, inputs=attached))
-        except TooLarge:  # The first call will bring its constants, one at a time.
-            return (yield from upload(steps))
+        return (yield from loading.program(replace(source._as_steps(), options=options)))
     if isinstance(source, bytes | bytearray | memoryview):
-        return (yield from upload(OnnxFiles(bytes(source))))
+        return (yield from loading.upload(OnnxFiles(bytes(source), {}, options)))
 
     path = Path(source)
     onnx = path.read_bytes()
     try:
-        return (yield from upload(OnnxFiles(onnx)))
+        return (yield from loading.upload(OnnxFiles(onnx, {}, options)))
     except InvalidRequest as error:
         if not (locations := error.details.get("missing_files")):
             raise
     external = {location: _external_data(path, onnx, location) for location in locations}
-    return (yield from upload(OnnxFiles(onnx, external)))
+    return (yield from loading.upload(OnnxFiles(onnx, external, options)))
+
+
+class _Loading(NamedTuple):
+    transport: Transport
+    deadline: float
+
+    def upload(self, what: OnnxFiles | Steps, **fields: Any) -> Waiting[Model]:
+        request = Request("POST", "/v1/models", pack(what.document() | fields))
+        reply = yield from self.transport.send(request, self.deadline)
+        return read(lambda body: Model(what, unpack(body)), reply)
+
+    def program(self, steps: Steps) -> Waiting[Model]:
+        if precision := steps.options.get("precision"):
+            steps = yield from self._with_parts_in(precision, steps)
+        attached = {name: Ref(each.name, each._tensor) for name, each in steps.constants.items()}
+        try:
+            return (yield from self.upload(steps, inputs=attached))
+        except TooLarge:  # The first call will bring its constants, one at a time.
+            return (yield from self.upload(steps))
+
+    def _with_parts_in(self, precision: str, steps: Steps) -> Waiting[Steps]:
+        """The models that a program holds take its precision, unless they have their own."""
+        parts = dict(steps.models)
+        for name, part in steps.models.items():
+            if "precision" not in (source := part._source).options:
+                source = replace(source, options={**source.options, "precision": precision})
+                again = self.program(source) if isinstance(source, Steps) else self.upload(source)
+                parts[name] = yield from again
+        renamed = [
+            {**step, "attrs": {"model": parts[step["attrs"]["model"]].name}}
+            if step["op"] == RUN_MODEL and step["attrs"]["model"] in parts
+            else step
+            for step in steps.description["steps"]
+        ]
+        models = {part.name: part for part in parts.values()}
+        return replace(steps, description=steps.description | {"steps": renamed}, models=models)
 
 
 def _external_data(model: Path, onnx: bytes, location: str) -> bytes:

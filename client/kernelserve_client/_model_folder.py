@@ -70,9 +70,10 @@ def _check_self_contained(program: Steps) -> None:
 
 
 def _write_program(folder: Path, program: Steps, fields: Mapping[str, Any]) -> None:
-    """In format 1, which earlier releases read, unless it runs a model."""
+    """In format 1, which earlier releases read, unless it runs a model or has options."""
     places = {name: _place(model) for name, model in program.models.items()}
-    head = {"format_version": 2, "models": places} if places else {"format_version": 1}
+    newer = {"models": places, **program.options} if places or program.options else {}
+    head = {"format_version": 2 if newer else 1, **newer}
     # A string in a step is a name, so NaN and infinity go unquoted, as a request may have them.
     text = json.dumps({**head, **program.description, **fields}, indent=1)
     (folder / PROGRAM_FILE).write_text(text + "\n")
@@ -89,6 +90,8 @@ def _write_part(folder: Path, source: OnnxFiles | Steps) -> None:
     for location, data in {**source.external_data, ONNX_FILE: source.onnx}.items():
         (folder / location).parent.mkdir(parents=True, exist_ok=True)
         (folder / location).write_bytes(data)
+    if source.options:
+        (folder / PROGRAM_FILE).write_text(json.dumps({"format_version": 2, **source.options}))
 
 
 def _place(model: Model) -> str:

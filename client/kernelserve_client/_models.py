@@ -17,11 +17,12 @@ RUN_MODEL = "run_model"  # the op of a step that is a whole model
 class OnnxFiles:
     onnx: bytes
     external_data: Mapping[str, bytes] = field(default_factory=dict)  # by location
+    options: Mapping[str, str] = field(default_factory=dict)
 
     def document(self) -> dict[str, Any]:
         """As tensors, which go to the socket uncopied."""
         external = {location: _tensor(data) for location, data in self.external_data.items()}
-        return {"onnx": _tensor(self.onnx), "external_data": external}
+        return {"onnx": _tensor(self.onnx), "external_data": external, **self.options}
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,6 +33,7 @@ class Steps:
     captured: Mapping[str, Constant | Variable | SparseRows]
     models: Mapping[str, Model]  # those that its steps run
     writes: bool
+    options: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def constants(self) -> dict[str, Constant]:
@@ -39,7 +41,8 @@ class Steps:
         return {name: each for name, each in self.captured.items() if type(each) is Constant}
 
     def document(self) -> dict[str, Any]:
-        return {**self.description, "inputs": {n: each._ref for n, each in self.constants.items()}}
+        inputs = {name: each._ref for name, each in self.constants.items()}
+        return {**self.description, "inputs": inputs, **self.options}
 
 
 class Model:

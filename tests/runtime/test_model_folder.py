@@ -164,8 +164,8 @@ def test_a_saved_program_outranks_a_file_beside_it(model):
         ({"onnx": "../other.onnx"}, "onnx: must be a path inside"),
         ({"onnx": "/other.onnx"}, "onnx: must be a path inside"),
         ({"onnx": "other.onnx"}, "other.onnx: No such file"),
-        ({"precision": "int8"}, "precision: this release"),
-        ({"skip_padding": "mask"}, "skip_padding: this release"),
+        ({"precision": "int4"}, "precision: Input should be"),
+        ({"skip_padding": True}, "skip_padding: Input should be"),
         ({"warm_up": []}, "warm_up"),
     ],
 )

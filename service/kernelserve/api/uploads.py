@@ -7,9 +7,9 @@ from functools import partial
 from typing import Any, TypeVar
 
 from kernelserve.errors import ServiceError
-from kernelserve.formats.program import Program
+from kernelserve.formats.options import read_options
 from kernelserve.formats.requests import invalid
-from kernelserve.formats.uploads import OnnxUpload, read_attached, read_upload
+from kernelserve.formats.uploads import OnnxFiles, Upload, read_attached, read_upload
 from kernelserve.messages import Caller
 from kernelserve.wire import brief
 
@@ -21,11 +21,9 @@ T = TypeVar("T")
 _FILE_TYPES = (b"application/octet-stream", b"application/x-protobuf", b"application/onnx")
 # What may come before a JSON object's brace, in any of its encodings.
 _BEFORE_JSON = b" \t\r\n\0\xef\xbb\xbf\xfe\xff"
-_DEFAULT_OPTIONS = {"precision": "float32", "skip_padding": ""}
 
 
 async def upload_model(request: Request) -> Reply:
-    _check_options(request)
     source = await _read_source(request)
     return request.reply(await request.service.engine.upload(source, request.caller()))
 
@@ -33,7 +31,7 @@ async def upload_model(request: Request) -> Reply:
 async def read_with_models(request: Request, read: Callable[[Any], T]) -> tuple[T, Caller]:
     """Reads a call, with the two keys that any may have. It stores the models that came along."""
 
-    def read_all(document: Any) -> tuple[T, Any, list[Program | OnnxUpload]]:
+    def read_all(document: Any) -> tuple[T, Any, list[Upload]]:
         if type(document) is not dict:
             return read(document), None, []
         profile, models = document.pop("profile", None), document.pop("models", None)
@@ -50,18 +48,17 @@ async def read_with_models(request: Request, read: Callable[[Any], T]) -> tuple[
     return work, caller
 
 
-def _check_options(request: Request) -> None:
+def _query(request: Request) -> dict[str, str]:
+    query: dict[str, str] = {}
     for name, value in request.query_params.multi_items():
-        if name not in _DEFAULT_OPTIONS:
-            raise invalid(f"an upload has no option {brief(name)}")
-        if value not in ("", _DEFAULT_OPTIONS[name]):
-            raise invalid(
-                f"{name} is {brief(value)}, but this release runs a model only as its file says"
-            )
+        if query.setdefault(name, value) != value:
+            raise invalid(f"the URL gives the option {brief(name)} two values")
+    return query
 
 
-async def _read_source(request: Request) -> Program | OnnxUpload:
-    settings = request.service.settings
+async def _read_source(request: Request) -> Upload:
+    settings, query = request.service.settings, _query(request)
+    options = read_options(query)  # before a large body is waited for
     label = encoding.media_type(request.raw_headers.get(b"content-type", b""))
     if label not in _FILE_TYPES and request.sent_as is None:
         raise ServiceError(
@@ -79,5 +76,7 @@ async def _read_source(request: Request) -> Program | OnnxUpload:
     # curl labels `--data-binary @model.onnx` as it does `-d '{...}'`.
     is_json = bytes(body[:4096]).lstrip(_BEFORE_JSON).startswith(b"{")
     if request.sent_as is None or (label in encoding.UNTYPED and not is_json):
-        return OnnxUpload(body)
-    return await encoding.decode(body, request.sent_as, settings, partial(read_upload, settings))
+        return Upload(OnnxFiles(body), options)
+    return await encoding.decode(
+        body, request.sent_as, settings, partial(read_upload, settings, query)
+    )

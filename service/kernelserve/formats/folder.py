@@ -19,6 +19,7 @@ from kernelserve.errors import StartupError
 from kernelserve.wire import Tensor, constant_name
 
 from .layout import ONNX_FILE, PROGRAM_FILE, WEIGHTS_FILE, exists, is_onnx_file, usual_onnx
+from .options import Options
 from .program import Declared, Map, Program, Section, Step
 from .tensor_files import TensorFileError, read_tensors, refuse_lfs_pointer
 
@@ -35,12 +36,6 @@ def _inside(text: str) -> str:
     return text
 
 
-def _not_yet(value: object) -> object:
-    if value != "float32":
-        raise ValueError("this release runs a model only as its file says, so leave this out")
-    return value
-
-
 _Inside = Annotated[str, AfterValidator(_inside)]
 _Warmup = list[dict[str, NonNegativeInt]]
 
@@ -53,16 +48,14 @@ class _ProgramFile(Program):
     warmup: _Warmup = Field([])
 
 
-class _ComposedFile(_ProgramFile):
+class _ComposedFile(_ProgramFile, Options):
     format_version: Literal[2]  # type: ignore[assignment]
     models: Map[_Inside] = Field({})
 
 
-class _OnnxOptions(Section):
+class _OnnxOptions(Options):
     format_version: Literal[2]
     onnx: _Inside | None = None
-    precision: Annotated[str, AfterValidator(_not_yet)] = "float32"
-    skip_padding: Annotated[str, AfterValidator(lambda _: _not_yet(None))] | None = None
     warmup: _Warmup = Field([])
 
 
@@ -71,6 +64,7 @@ class SavedOnnx:
     """`warmup` lists sizes of the named dimensions."""
 
     path: Path
+    options: Options
     warmup: _Warmup
     files: list[Path] = field(compare=False)  # that were read
 
@@ -82,13 +76,15 @@ class SavedProgram:
     program: Program
     weights: dict[str, Tensor]
     models: dict[str, SavedOnnx | SavedProgram]
+    options: Options
     warmup: _Warmup
     files: list[Path] = field(compare=False)
 
     def revision(self, of_models: Sequence[str]) -> str:
         weights = sorted((name, constant_name(each)) for name, each in self.weights.items())
-        program = self.program.model_copy(update={"warmup": []})
-        parts = program.content_name(), weights, of_models
+        fields = {name: getattr(self.program, name) for name in Program.model_fields}
+        program = Program.model_construct(**fields)
+        parts = program.content_name(), weights, list(self.models), of_models
         return hashlib.sha256(repr(parts).encode()).hexdigest()
 
 
@@ -113,8 +109,8 @@ def _read_lone_file(path: Path) -> SavedOnnx:
     if exists(beside) and not _is_program(document := _read_document(beside)):
         options = _validated(_OnnxOptions, document, beside)
         if options.onnx is None or path == beside.parent / options.onnx:
-            return _saved_onnx(path, options.warmup, [beside])
-    return _saved_onnx(path, [], [])
+            return _saved_onnx(path, options, [beside])
+    return _saved_onnx(path, None, [])
 
 
 def _read_folder(folder: Path, depth: int) -> SavedOnnx | SavedProgram:
@@ -127,7 +123,7 @@ def _read_folder(folder: Path, depth: int) -> SavedOnnx | SavedProgram:
                 "a dot."
             )
         if not exists(path := onnx.with_name(PROGRAM_FILE)):
-            return _saved_onnx(onnx, [], [])
+            return _saved_onnx(onnx, None, [])
     document = _read_document(path)
     if _is_program(document):
         return _read_program(document, path, depth)
@@ -136,16 +132,16 @@ def _read_folder(folder: Path, depth: int) -> SavedOnnx | SavedProgram:
         raise StartupError(
             f"{path} has no steps and names no onnx file, and there is no {ONNX_FILE}"
         )
-    return _saved_onnx(onnx, options.warmup, [path])
+    return _saved_onnx(onnx, options, [path])
 
 
-def _saved_onnx(path: Path, warmup: _Warmup, files: list[Path]) -> SavedOnnx:
+def _saved_onnx(path: Path, options: _OnnxOptions | None, files: list[Path]) -> SavedOnnx:
     exists(path)
     try:
         refuse_lfs_pointer(path)
     except TensorFileError as error:
         raise StartupError(f"cannot load {path}: {error}") from error
-    return SavedOnnx(path, warmup, [*files, path])
+    return SavedOnnx(path, options or Options(), options.warmup if options else [], [*files, path])
 
 
 def _is_program(document: dict[str, Any]) -> bool:
@@ -156,11 +152,14 @@ def _is_program(document: dict[str, Any]) -> bool:
 
 def _read_program(document: dict[str, Any], path: Path, depth: int) -> SavedProgram:
     folder, is_composed = path.parent, document.get("format_version") == 2
+    if not is_composed and (keys := sorted(document.keys() & Options.model_fields.keys())):
+        raise StartupError(f"{path}: {keys[0]} needs a format_version of 2")
     program = _validated(_ComposedFile if is_composed else _ProgramFile, document, path)
     places = program.models if isinstance(program, _ComposedFile) else {}
     models = {name: read_model(folder / place, depth + 1) for name, place in places.items()}
     files = [path, folder / WEIGHTS_FILE]
-    model = SavedProgram(program, _read_weights(folder), models, program.warmup, files)
+    options = program if isinstance(program, Options) else Options()
+    model = SavedProgram(program, _read_weights(folder), models, options, program.warmup, files)
     for problem in (*_name_problems(model, folder), *_warmup_problems(model)):
         raise StartupError(f"{path}: {problem}")
     return model

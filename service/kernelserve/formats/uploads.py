@@ -1,21 +1,23 @@
-"""An ONNX file that comes in a request, with the files that hold its external data."""
+"""A model that comes in a request: a program, or an ONNX file with its external data."""
 
 from __future__ import annotations
 
 import hashlib
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from kernelserve.errors import ServiceError
 from kernelserve.settings import Settings
 from kernelserve.wire import CONSTANT_PREFIX, brief, read_tensor
 
+from .options import Options, read_options
 from .program import Program
 from .requests import checked, invalid, read_fields, read_map, read_run
 
 
 @dataclass(slots=True)
-class OnnxUpload:
+class OnnxFiles:
     onnx: bytes | memoryview
     external_data: dict[str, bytes | memoryview] = field(default_factory=dict)  # by location
 
@@ -29,7 +31,29 @@ class OnnxUpload:
         return CONSTANT_PREFIX + digest.hexdigest()
 
 
-def read_upload(settings: Settings, document: Any) -> Program | OnnxUpload:
+class Upload(NamedTuple):
+    source: Program | OnnxFiles
+    options: Options
+
+    def content_name(self) -> str:
+        digest = self.source.content_name().removeprefix(CONSTANT_PREFIX)
+        return CONSTANT_PREFIX + self.options.revised(digest)
+
+
+def read_upload(settings: Settings, query: Mapping[str, str], document: Any) -> Upload:
+    """An option may be in the URL, or in the document, which is all that a call can bring."""
+    given: dict[str, Any] = dict(query)
+    for name in Options.model_fields if type(document) is dict else ():
+        if (value := document.pop(name, None)) is not None:
+            if given.get(name, "") not in ("", value):
+                raise invalid(
+                    f"{name} is {brief(given[name])} in the URL, but {brief(value)} in the body"
+                )
+            given[name] = value
+    return Upload(_read_source(settings, document), read_options(given))
+
+
+def _read_source(settings: Settings, document: Any) -> Program | OnnxFiles:
     if type(document) is not dict or "onnx" not in document:
         return read_run(settings, document)
     fields = read_fields(document, {"onnx", "external_data"}, "the body")
@@ -37,15 +61,15 @@ def read_upload(settings: Settings, document: Any) -> Program | OnnxUpload:
     if len(files) > (most := settings.max_list_inputs):
         raise invalid(f"external_data has {len(files)} files, and max_list_inputs is {most}")
     external = {name: _file(f"external_data {brief(name)}", data) for name, data in files.items()}
-    return OnnxUpload(_file("onnx", fields["onnx"]), external)
+    return OnnxFiles(_file("onnx", fields["onnx"]), external)
 
 
-def read_attached(settings: Settings, node: Any) -> list[Program | OnnxUpload]:
+def read_attached(settings: Settings, node: Any) -> list[Upload]:
     """The models that come with a call."""
     if type(node) is not list or len(node) > settings.max_list_inputs:
         raise invalid(f"models must be a short list of programs and files, but is {brief(node)}")
     try:
-        return [read_upload(settings, each) for each in node]
+        return [read_upload(settings, {}, each) for each in node]
     except ServiceError as error:
         raise error.within("models") from None
 

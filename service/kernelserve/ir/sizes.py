@@ -168,7 +168,7 @@ def broadcast(a: Size, b: Size) -> Size | None:
     for whole, part in (a, b), (b, a):
         if cap(part, whole) not in (None, 0):  # a table is taken not to be empty
             return whole
-    operands = {each for size in (a, b) for each in _stretched(size)}
+    operands = {each for size in (a, b) for each in stretched(size)}
     return deferred(_broadcast, *sorted(operands, key=str))
 
 
@@ -176,7 +176,8 @@ def _broadcast(*sizes: int) -> int:
     return next((size for size in sizes if size != 1), 1)
 
 
-def _stretched(size: Size) -> tuple[Size, ...]:
+def stretched(size: Size) -> tuple[Size, ...]:
+    """The sizes that were broadcast to give this one."""
     call = _as_call(size)
     return call.arguments if call and call.function is _broadcast else (size,)
 

@@ -8,6 +8,7 @@ import math
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from time import perf_counter
 from typing import Any
@@ -15,7 +16,7 @@ from typing import Any
 from kernelserve import _native
 from kernelserve.errors import ServiceError, StartupError
 from kernelserve.formats.program import Program, leaves
-from kernelserve.formats.uploads import OnnxUpload
+from kernelserve.formats.uploads import Upload
 from kernelserve.lowering.cost import ELEMENT_WORK, Limits
 from kernelserve.messages import Call, Caller, Extent, ModelRun, ModelShapes, Result
 from kernelserve.settings import Settings
@@ -29,6 +30,7 @@ from .cache import PlanCache
 from .execution import Execution, Shared
 from .machine import usable_cpus
 from .models import Model
+from .padding import Split
 from .persistence import Persistence, copy_of
 from .planning import Planning
 from .programs import BoundProgram
@@ -128,6 +130,20 @@ class Engine:
             bound = await asyncio.to_thread(self._bind, request)
         else:
             bound = self._bind(request)
+        if isinstance(bound, Bound):
+            return await self._run(bound, caller, started)
+        if caller.admit_reply:
+            caller.admit_reply(bound.extents)
+        each = replace(caller, admit_reply=None)
+        results = [await self._run(part, each, perf_counter()) for part in bound.parts]
+        return replace(
+            results[0],
+            outputs=bound.join([result.outputs for result in results]),
+            prepare_us=sum(result.prepare_us for result in results),
+            compute_us=sum(result.compute_us for result in results),
+        )
+
+    async def _run(self, bound: Bound, caller: Caller, started: float) -> Result:
         plan, cache = self._cache.find(bound.key), "hit"
         seconds = perf_counter() - started
         if plan is None:
@@ -144,11 +160,11 @@ class Engine:
         bound = await self._bind_anywhere(request)
         return await self._planning.warm(bound, self._cache.limits, caller)
 
-    async def upload(self, source: Program | OnnxUpload, caller: Caller) -> dict[str, Any]:
+    async def upload(self, source: Upload, caller: Caller) -> dict[str, Any]:
         """Stores a program or an ONNX file as a model, and describes it."""
         upload = partial(self._models.upload, source, caller.body_bytes, self._cache.limits)
         # A program takes milliseconds, and must not wait for someone's file.
-        scheduler = self._builder if isinstance(source, Program) else self._loader
+        scheduler = self._builder if isinstance(source.source, Program) else self._loader
         return (await scheduler.run(Task(upload, caller, math.inf))).description
 
     def model(self, name: str) -> dict[str, Any]:
@@ -236,7 +252,7 @@ class Engine:
     def failed_merges(self) -> int:
         return self._scheduler.failed_merges
 
-    def _bind(self, request: Request) -> Bound:
+    def _bind(self, request: Request) -> Bound | Split:
         if isinstance(request, Call):
             return Binding(self._store, self.settings).call(request)
         if isinstance(request, Program):
@@ -246,14 +262,17 @@ class Engine:
             return program.bind({}, request.outputs)
         model = self._models.find(request.name)
         try:
-            return model.bind(request)
+            return (
+                model.bind_rows(request) if isinstance(request, ModelRun) else model.bind(request)
+            )
         except ServiceError as error:
             raise (error if is_constant(model.name) else error.within(model.name)) from None
 
     async def _bind_anywhere(self, request: Request) -> Bound:
-        if _is_slow_to_bind(request):
-            return await asyncio.to_thread(self._bind, request)
-        return self._bind(request)
+        slow = _is_slow_to_bind(request)
+        bound = await asyncio.to_thread(self._bind, request) if slow else self._bind(request)
+        assert isinstance(bound, Bound)
+        return bound
 
     async def _warm_model(self, model: Model) -> None:
         replaced = self._models.served.get(model.name)

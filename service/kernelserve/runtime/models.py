@@ -7,16 +7,19 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from kernelserve.errors import ServiceError, check_names
+from kernelserve.formats.options import Options, Precision
 from kernelserve.formats.steps import Fed, Inline, Name, Reader
 from kernelserve.ir import sizes
 from kernelserve.ir.graph import Graph, Value
 from kernelserve.messages import ModelRun, ModelShapes
-from kernelserve.wire import brief
+from kernelserve.ops import OPERATORS
+from kernelserve.wire import TensorSpec, brief
 
 from . import ports
 from .binding import Bound
 from .composing import Composition
 from .key import PlanKey, ProgramKey
+from .padding import Split, Unpadded
 from .programs import BoundProgram
 
 if TYPE_CHECKING:
@@ -30,9 +33,16 @@ class HeldProgram:
     """Raises ServiceError if the program does not check."""
 
     def __init__(
-        self, program: BoundProgram, revision: str, weight_bytes: int, *, uploaded: bool
+        self,
+        program: BoundProgram,
+        revision: str,
+        weight_bytes: int,
+        precision: Precision,
+        *,
+        uploaded: bool,
     ) -> None:
         self.revision = revision
+        self.precision = precision
         self.weight_bytes = weight_bytes
         self._program = program
         declared = {key: each.model_dump() for key, each in program.signature.items()}
@@ -41,6 +51,10 @@ class HeldProgram:
         # An upload's own inputs may be replaced, which is how a missing constant gets attached.
         self._accepted = self.inputs | (program.defaults if uploaded else {})
         graph = self.graph()
+        self.can_tell_shapes = graph is not None  # of its outputs, without a call
+        own = (step for step in program.steps if step.op in OPERATORS)
+        self.writes = any(OPERATORS[step.op].written(dict(step.attrs)) for step in own)
+        self.writes |= graph is not None and any(node.write for node in graph.nodes)
         self.outputs = {
             name: ports.inferred(graph.outputs[name].type) if graph else ports.described(None, None)
             for name in program.outputs
@@ -57,6 +71,22 @@ class HeldProgram:
             if error.code not in _ABSENT:
                 raise
             return None
+
+    def graph_of_shapes(self, inputs: Mapping[str, Any], outputs: Sequence[str]) -> Graph | None:
+        """One that shows how the outputs' sizes follow from the inputs', as a call gives them."""
+        if self.can_tell_shapes:
+            return self.graph()
+        given = {
+            name: TensorSpec(each.dtype, ports.concrete(each.shape))
+            if type(each) is Value
+            else each
+            for name, each in inputs.items()
+        }
+        return self._program.graph_for_any_size(given)
+
+    def feeds_of(self, bound: Bound) -> Mapping[str, Fed]:
+        assert isinstance(bound.key, ProgramKey)
+        return {name: fed for name, fed in bound.key.inputs if isinstance(name, str)}
 
     def bind(self, inputs: Mapping[str, Any], outputs: Sequence[str] | None) -> Bound:
         self._check_given(inputs)
@@ -113,7 +143,7 @@ class HeldProgram:
         return list(filter(set(names).__contains__, outputs))
 
 
-Content: TypeAlias = "Network | HeldProgram"
+Content: TypeAlias = "Network | HeldProgram | Unpadded"
 
 
 class Model:
@@ -123,16 +153,18 @@ class Model:
         self,
         name: str,
         content: Content,
+        options: Options,
         warmup: Sequence[dict[str, int]] = (),
         version: str | None = None,
     ) -> None:
         self.name = name
         self.content = content
-        self.warmup = warmup
+        self.warmup = content.with_rows(warmup) if isinstance(content, Unpadded) else warmup
         self.description: dict[str, Any] = {
             "name": name,
             "revision": content.revision,
             **({"version": version} if version else {}),
+            **options.model_dump(include=set(Options.model_fields), exclude_defaults=True),
             "inputs": content.inputs,
             "outputs": content.outputs,
         }
@@ -141,7 +173,8 @@ class Model:
         """What is worth warming, given the keys that another revision has served. An ONNX model
         gets its smallest shapes if nothing else, so that its weights are packed."""
         requests = [each for key in keys if (each := self.content.request_for(key, self.name))]
-        if requests or self.warmup or isinstance(self.content, HeldProgram):
+        inner = self.content.inner if isinstance(self.content, Unpadded) else self.content
+        if requests or self.warmup or isinstance(inner, HeldProgram):
             return requests
         return [ModelShapes(self.name, dict.fromkeys(ports.dimensions(self.content.inputs), 1))]
 
@@ -151,3 +184,8 @@ class Model:
         else:
             bound = self.content.bind(request.inputs, request.outputs)
         return bound._replace(content=self.content)
+
+    def bind_rows(self, call: ModelRun) -> Bound | Split:
+        """As `bind`, but with `skip_padding` a padded batch is cut into its rows."""
+        bound = self.bind(call)
+        return (isinstance(self.content, Unpadded) and self.content.split(call, bound)) or bound

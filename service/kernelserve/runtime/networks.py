@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, cast
 
 from kernelserve.errors import ServiceError, check_names, unknown_name
 from kernelserve.formats.onnx import NeedsSizes, OnnxModel
+from kernelserve.formats.options import Precision
 from kernelserve.formats.steps import Fed, Inline, Reader
 from kernelserve.ir import sizes
 from kernelserve.ir.graph import Graph, Node, Value
@@ -46,8 +47,14 @@ _NOTHING = _Decided({}, ())
 class Network:
     """Slow to make. Raises ServiceError if the model cannot run."""
 
-    def __init__(self, model: OnnxModel, empty: Binding) -> None:
-        self.revision = model.revision
+    writes = False
+    can_tell_shapes = True  # of its outputs, as far as any call would
+
+    def __init__(
+        self, model: OnnxModel, empty: Binding, revision: str, precision: Precision
+    ) -> None:
+        self.revision = revision
+        self.precision = precision
         self._model = model
         self._empty = empty
         self._outputs = tuple(model.outputs)
@@ -70,6 +77,16 @@ class Network:
     def graph(self) -> Graph | None:
         """The one for the usual outputs, unless each call's sizes or values need their own."""
         return self._usual
+
+    def graph_of_shapes(self, inputs: Mapping[str, Any], outputs: Sequence[str]) -> Graph | None:
+        """One that is quick to get, and shows how these outputs' sizes follow from the inputs'."""
+        try:
+            return self._model.graph(outputs)
+        except NeedsSizes:
+            return None
+
+    def feeds_of(self, bound: Bound) -> Mapping[str, Fed]:
+        return {name: feed for feed, name in enumerate(self._model.inputs)}
 
     def bind(self, inputs: Mapping[str, Any], outputs: Sequence[str] | None) -> Bound:
         self._check_given(inputs)

@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING, Any
 from kernelserve.errors import ServiceError, unknown_name
 from kernelserve.formats import layout
 from kernelserve.formats.folder import SavedOnnx, SavedProgram, read_model
+from kernelserve.formats.options import Options, Precision
 from kernelserve.formats.program import Program, leaves
-from kernelserve.formats.uploads import OnnxUpload
+from kernelserve.formats.uploads import Upload
 from kernelserve.lowering.cost import Limits
 from kernelserve.passes import Runnable
 from kernelserve.settings import Settings
@@ -24,10 +25,13 @@ from .binding import Binding
 from .composing import Library
 from .graphs import Graphs
 from .models import Content, HeldProgram, Model
+from .padding import Unpadded
 from .programs import BoundProgram
 
 if TYPE_CHECKING:
     from kernelserve.formats.onnx import OnnxModel
+
+    from .networks import Network
 
 _STEP_BYTES = 4096  # of a bound step or a node, with its share of the graphs that are kept
 _ENTRY_BYTES = 40  # of a number in a list
@@ -66,9 +70,14 @@ class Registry:
         others = {key: each for key, each in self.served.items() if key != name}
         self.served = dict(sorted((others | ({name: model} if model else {})).items()))
 
-    def read(self, name: str, path: Path, limits: Limits) -> tuple[Model, list[Path]]:
-        """A model from the disk, which is not served yet, and the files that it came from."""
+    def read(
+        self, name: str, path: Path, limits: Limits, precision: Precision | None = None
+    ) -> tuple[Model, list[Path]]:
+        """A model from the disk, which is not served yet, and the files that it came from.
+        `precision` takes the place of its own."""
         saved = read_model(path)
+        if precision:
+            saved.options = saved.options.with_precision(precision)
         files: list[Path] = []
         content = self._content(saved, limits, files)
         for index, dims in enumerate(saved.warmup):
@@ -76,20 +85,22 @@ class Registry:
                 ports.specs(content.inputs, dims)
             except ServiceError as error:
                 raise error.within(f"warmup.{index}") from None
-        return Model(name, content, saved.warmup, layout.version_of(path, files)), files
+        version = layout.version_of(path, files)
+        return Model(name, content, saved.options, saved.warmup, version), files
 
-    def upload(self, source: Program | OnnxUpload, body_bytes: int, limits: Limits) -> Model:
+    def upload(self, upload: Upload, body_bytes: int, limits: Limits) -> Model:
         """Slow, unless the model is here already."""
+        source, options = upload
         if isinstance(source, Program):
-            return self._upload_program(source, body_bytes)
-        name = source.content_name()
+            return self._upload_program(source, options, body_bytes)
+        name = upload.content_name()
         model: Model | None = self._store.find_upload(name)
         if model:
             return model
         from kernelserve.formats.onnx import read_bytes  # `onnx` is slow to import
 
         imported = read_bytes(source.onnx, limits, source.external_data)
-        model = Model(name, self._network(imported))
+        model = Model(name, self._network(imported, options), options)
         nbytes = model.content.weight_bytes + len(imported.value_names) * _STEP_BYTES
         self._store.keep_upload(name, model, nbytes)
         return model
@@ -100,18 +111,21 @@ class Registry:
             raise ServiceError("invalid_request", message)
         self._store.delete_upload(name)
 
-    def _upload_program(self, program: Program, body_bytes: int) -> Model:
+    def _upload_program(self, program: Program, options: Options, body_bytes: int) -> Model:
         """Its tensors may be views that keep the whole body alive."""
-        bound = BoundProgram(program, Binding(self._store, self.settings), self.library)
+        # Its plans are those of the same steps in a request, unless its precision differs.
+        variant = None if options.precision == "float32" else options.precision
+        binding = Binding(self._store, self.settings)
+        bound = BoundProgram(program, binding, self.library, revision=variant)
         values = [leaf for value in bound.own_values() for leaf in leaves(value)]
         for ref in values:
             if type(ref) is Ref and ref.tensor:  # stored now, so that no call hashes it again
                 self._store.add_constant(ref.tensor, ref.name)
                 ref.tensor = None
-        name = program.content_name()
-        model = Model(
-            name, HeldProgram(bound, name.removeprefix(CONSTANT_PREFIX), 0, uploaded=True)
-        )
+        name = Upload(program, options).content_name()
+        revision = name.removeprefix(CONSTANT_PREFIX)
+        held = HeldProgram(bound, revision, 0, options.precision, uploaded=True)
+        model = Model(name, _with_options(held, options), options)
         listed = sum(_entries(value) for value in values if type(value) is list)
         nbytes = body_bytes + bound.binding.literal_bytes + listed * _ENTRY_BYTES
         self._store.keep_upload(name, model, nbytes + len(bound.steps) * _STEP_BYTES)
@@ -126,32 +140,44 @@ class Registry:
 
             imported = read_file(saved.path, limits)
             files += imported.files
-            return self._network(imported)
+            return self._network(imported, saved.options)
+        for part in saved.models.values():
+            if part.options.precision == "float32":
+                part.options = part.options.with_precision(saved.options.precision)
         parts = {name: self._content(each, limits, files) for name, each in saved.models.items()}
-        revision = saved.revision([each.revision for each in parts.values()])
-        return self._shared(revision, partial(self._program, saved, parts, revision))
+        revision = saved.options.revised(saved.revision([each.revision for each in parts.values()]))
+        return self._shared(revision, saved.options, partial(self._program, saved, parts, revision))
 
-    def _network(self, imported: OnnxModel) -> Content:
+    def _network(self, imported: OnnxModel, options: Options) -> Content:
         from .networks import Network
 
-        empty = Binding(self._store, self.settings)
-        return self._shared(imported.revision, partial(Network, imported, empty))
+        empty, revision = Binding(self._store, self.settings), options.revised(imported.revision)
+        make = partial(Network, imported, empty, revision, options.precision)
+        return self._shared(revision, options, make)
 
-    def _program(self, saved: SavedProgram, parts: dict[str, Content], revision: str) -> Content:
+    def _program(
+        self, saved: SavedProgram, parts: dict[str, Content], revision: str
+    ) -> HeldProgram:
         binding = Binding(self._store, self.settings)
         weights = {name: binding.weight(tensor) for name, tensor in saved.weights.items()}
         nbytes = sum(len(tensor.data) for tensor in saved.weights.values())
         nbytes += sum(each.weight_bytes for each in parts.values())
         library = Library(partial(_part, parts), self.graphs)
         bound = BoundProgram(saved.program, binding, library, weights, revision)
-        return HeldProgram(bound, revision, nbytes, uploaded=False)
+        return HeldProgram(bound, revision, nbytes, saved.options.precision, uploaded=False)
 
-    def _shared(self, revision: str, make: Callable[[], Content]) -> Content:
+    def _shared(
+        self, revision: str, options: Options, make: Callable[[], Network | HeldProgram]
+    ) -> Content:
         if known := self._contents.get(revision):
             return known
-        content = self._contents[revision] = make()
+        content = self._contents[revision] = _with_options(make(), options)
         weakref.finalize(content, self._on_freed, revision, content.weight_bytes).atexit = False
         return content
+
+
+def _with_options(content: Network | HeldProgram, options: Options) -> Content:
+    return Unpadded(content, options.skip_padding) if options.skip_padding else content
 
 
 def _part(parts: Mapping[str, Content], name: str) -> Content:

@@ -1,0 +1,210 @@
+"""Each row of a padded batch runs as if alone. ONNX Runtime, given one row, is the reference."""
+
+import json
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+from harness import serve
+from kernelserve_client import InvalidRequest, Program
+from onnx_models import parse, reference
+from runtime.support import infer, integers, ok, refused, upload_file, warmth
+from served_models import save
+
+# Padding leaks into every output. `gain` has only the batch, `places` only the length.
+LEAKY = parse(
+    """(int64[batch, seq] ids, int64[batch, seq] mask, float[batch, 1, 1] gain,
+        float[seq, 4] places, float[4] bias)
+    => (float[batch, seq, 4] hidden, float[batch, 4] pooled, float[batch, seq, seq] scores,
+        float[seq, batch, 4] by_time) {
+        embedded = Gather(words, ids)
+        placed = Add(embedded, places)
+        scaled = Mul(placed, gain)
+        product = MatMul(scaled, w)
+        summed = CumSum<reverse = 1>(product, one)
+        hidden = Add(summed, bias)
+        pooled = ReduceMax<keepdims = 0>(hidden, ones)
+        keys = Transpose<perm = [0, 2, 1]>(hidden)
+        scores = MatMul(hidden, keys)
+        by_time = Transpose<perm = [1, 0, 2]>(hidden)
+    }""",
+    words=integers(10, 4, seed=1),
+    w=integers(4, 4, seed=2),
+    one=1,
+    ones=[1],
+)
+
+
+def mask_of(lengths, width):
+    return (np.arange(width) < np.array(lengths)[:, None]).astype(np.int64)
+
+
+def batch_of(lengths, width=5):
+    rows = len(lengths)
+    return {
+        "ids": np.random.default_rng(rows).integers(0, 10, (rows, width)),
+        "mask": mask_of(lengths, width),
+        "gain": np.arange(rows, dtype=np.float32).reshape(rows, 1, 1) % 7 + 1,
+        "places": integers(width, 4, seed=3),
+        "bias": integers(4, seed=4),
+    }
+
+
+def row_by_row(inputs):
+    wanted = {name: np.zeros_like(each) for name, each in reference(LEAKY, inputs).items()}
+    for row, n in enumerate(inputs["mask"].sum(1)):
+        own = {name: inputs[name][[row], :n] for name in ("ids", "mask", "gain")}
+        alone = reference(LEAKY, inputs | own | {"places": inputs["places"][:n]})
+        wanted["hidden"][row, :n] = alone["hidden"][0]
+        wanted["pooled"][row] = alone["pooled"][0]
+        wanted["scores"][row, :n, :n] = alone["scores"][0]
+        wanted["by_time"][:n, row] = alone["by_time"][:, 0]
+    return wanted
+
+
+def assert_same(outputs, wanted):
+    assert outputs.keys() == wanted.keys()
+    for name, array in wanted.items():
+        assert_array_equal(outputs[name], array, err_msg=name, strict=True)
+
+
+def load(ks, model, mask="mask"):
+    return ks.load(model.SerializeToString(), skip_padding=mask)
+
+
+@pytest.fixture(scope="module")
+def leaky(ks):
+    return load(ks, LEAKY)
+
+
+@pytest.mark.parametrize("lengths", [[5, 1, 3, 3], [2], [5], [5, 5], [1, 1], [3, 4] * 50])
+def test_each_row_runs_as_if_alone_and_its_padding_is_zeros(ks, leaky, lengths):
+    inputs = batch_of(lengths)
+    assert_same(ks.run_model(leaky, inputs).outputs, row_by_row(inputs))
+
+
+@pytest.mark.parametrize("row", [[0, 0, 0], [0, 1, 1], [1, 0, 1], [1, 2, 0], [1, -1, 0]])
+def test_any_other_mask_runs_padded(ks, leaky, row):
+    inputs = batch_of([1, 1], 3) | {"mask": np.array([[1, 0, 0], row])}
+    assert_same(ks.run_model(leaky, inputs).outputs, reference(LEAKY, inputs))
+
+
+def test_what_lies_under_the_padding_is_never_read(server, leaky):
+    inputs = batch_of([2, 4])
+    wanted = row_by_row(inputs)
+    inputs["ids"][inputs["mask"] == 0], inputs["places"][4] = -999, np.nan
+    assert_same(ok(infer(server, leaky.name, **inputs))["outputs"], wanted)
+    inputs["ids"][1, 0] = 999
+    refused(infer(server, leaky.name, **inputs), 422, "invalid_value")
+
+
+def test_inputs_may_be_lists_constants_or_int32(ks, leaky):
+    inputs = batch_of([2, 4])
+    wanted = row_by_row(inputs)
+    for given in (
+        {name: array.tolist() for name, array in inputs.items()},
+        {name: ks.put(array) for name, array in inputs.items()},
+        inputs | {name: inputs[name].astype(np.int32) for name in ("ids", "mask")},
+    ):
+        assert_same(ks.run_model(leaky, given).outputs, wanted)
+
+
+def test_an_input_that_the_call_broadcasts_is_not_cut(ks, leaky):
+    inputs = batch_of([2, 4]) | {"gain": np.full((2, 1, 1), 3, np.float32)}
+    outputs = ks.run_model(leaky, inputs | {"gain": inputs["gain"][:1]}).outputs
+    assert_same(outputs, row_by_row(inputs))
+
+
+def test_inner_values_are_put_together_too(server, leaky):
+    inputs = batch_of([2, 4])
+    body = ok(infer(server, leaky.name, ["keys", "pooled"], **inputs))
+    wanted = row_by_row(inputs)
+    keys = wanted["hidden"].transpose(0, 2, 1)
+    assert_same(body["outputs"], {"pooled": wanted["pooled"], "keys": keys})
+    assert body["revision"] == leaky.revision
+    assert ok(infer(server, leaky.name, [], **inputs))["outputs"] == {}
+
+
+@pytest.mark.parametrize("dtype", ["bool", "float", "uint8"])
+def test_the_mask_may_have_any_dtype_and_its_own_names(ks, dtype):
+    text = f"""(float[a, b] x, {dtype}[c, d] mask) => (float[e, f] y) {{
+        kept = Cast<to = 1>(mask)
+        masked = Mul(x, kept)
+        y = Add(masked, one)
+    }}"""
+    model = load(ks, parse(text, one=np.float32(1)))
+    mask = mask_of([1, 2], 2).astype(model.inputs["mask"]["dtype"])
+    assert ks.run_model(model, {"x": [[1, 2], [3, 4]], "mask": mask}).y.tolist() == [[2, 0], [4, 5]]
+
+
+def test_a_dynamically_quantised_row_has_its_own_scale(ks):
+    model = parse("""(float[b, n] x, int64[b, n] mask) => (float[b, n] y) {
+        q, scale, zero = DynamicQuantizeLinear(x)
+        y = DequantizeLinear(q, scale, zero)
+    }""")
+    x = np.array([[0.1, 0.23], [900, -700]], np.float32)
+    y = ks.run_model(load(ks, model), {"x": x, "mask": mask_of([2, 2], 2)}).y
+    assert_allclose(y, x, rtol=0.01)
+
+
+@pytest.mark.parametrize(
+    ("mask", "body", "cause"),
+    [
+        ("[b]", "y = Identity(mask)", "the mask must be [batch, length]"),
+        ("[b, 8]", "y = Identity(mask)", "the mask must be [batch, length]"),
+        ("[b, n]", "y = ReduceSum(mask)", "'y' cannot be put back together"),
+        ("[b, n]", "y = Flatten<axis = 0>(mask)", "'y' cannot be put back together"),
+        ("[b, n]", "y = Concat<axis = 1>(mask, mask)", "'y' cannot be put back together"),
+        ("[b, n]", "y = Gemm<transB = 1>(mask, mask)", "'y' cannot be put back together"),
+        ("[b, n]", "y = Slice(mask, zero, four, one)", "'y' cannot be put back together"),
+    ],
+)
+def test_a_model_that_cannot_be_cut_is_refused_at_load(server, mask, body, cause):
+    text = f"(float{mask} mask) => (float[] y) {{ {body} }}"
+    model = parse(text, zero=[0], one=[1], four=[4])
+    ok(upload_file(server, model))
+    reply = upload_file(server, model, query="?skip_padding=mask")
+    assert cause in refused(reply, 422, "invalid_model")["message"]
+
+
+def calling(model):
+    p = Program()
+    inputs = {name: p.input(name, **port) for name, port in model.inputs.items()}
+    p.output(**{name: getattr(p.run_model(model, inputs), name) for name in model.outputs})
+    return p
+
+
+def test_it_holds_for_a_model_in_a_program_and_for_a_whole_program(ks, leaky):
+    around_it = calling(leaky)
+    whole = ks.load(calling(ks.load(LEAKY.SerializeToString())), skip_padding="mask")
+    both = ks.load(around_it, skip_padding="mask")
+    for lengths in [2, 5, 1], [4, 2, 2], [3]:
+        inputs = batch_of(lengths)
+        assert_same(ks.run(around_it, inputs).outputs, row_by_row(inputs))
+        assert_same(ks.run_model(whole, inputs).outputs, row_by_row(inputs))
+        assert_same(ks.run_model(both, inputs).outputs, row_by_row(inputs))
+
+
+def test_a_program_may_read_variables_but_not_write_them(ks):
+    scale = ks.variable("skip-padding-scale", np.float32([2]))
+    p = Program()
+    mask = p.input("mask", "float32", ["b", "n"])
+    p.output(y=p.add(mask, scale))
+    model = ks.load(p, skip_padding="mask")
+    assert ks.run_model(model, {"mask": [[1, 0], [1, 1]]}).y.tolist() == [[3, 0], [3, 3]]
+    p.sgd(scale, np.float32([1]), learning_rate=1, in_place=True)
+    with pytest.raises(InvalidRequest, match="each row would update the variables again"):
+        ks.load(p, skip_padding="mask")
+    scale.delete()
+
+
+def test_warmup_plans_every_length_of_a_row(tmp_path):
+    save(LEAKY, tmp_path / "leaky/model.onnx")
+    options = {"format_version": 2, "skip_padding": "mask", "warmup": [{"batch": 3, "seq": 5}]}
+    (tmp_path / "leaky/model.json").write_text(json.dumps(options))
+    with serve("--models", tmp_path, "--max-steps", "64") as server:
+        for length in range(1, 6):
+            assert warmth(ok(infer(server, "leaky", **batch_of([length] * 2)))) == "hit"
+        error = refused(infer(server, "leaky", **batch_of([2] * 65)), 413, "too_large")
+        assert "max_steps is 64" in error["message"]
