@@ -125,7 +125,7 @@ def _tables(operators: Sequence[Operator]) -> Iterator[tuple[str, str, object]]:
     indices = tuple(sorted({each.name for each in inputs if each.indices}))
     yield "INDEX_INPUTS", "The inputs for which a bare list of integers is int64.", indices
     flags = {op.name: op.writes.flag for op in operators if op.writes}
-    yield "WRITE_FLAGS", "The operators that can write a variable, and what makes them.", flags
+    yield "WRITE_FLAGS", "The operators that can write a variable, and any flag they need.", flags
     integers = {op.name: op.integers for op in operators if op.integers}
     yield "EXACT", "Those that keep integers exact, and what they do with them.", integers
 
@@ -151,7 +151,7 @@ def _parameter(declared: Input) -> str:
 
 def _docstring(op: Operator) -> str:
     text = op.doc
-    if [each.name for each in op.outputs] != ["out"]:
+    if [each.name for each in op.outputs] not in ([], ["out"]):
         names = (
             each.name + "_0, ..." * each.many + " on request" * each.optional for each in op.outputs
         )

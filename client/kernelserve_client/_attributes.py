@@ -365,3 +365,11 @@ class AxpyAttrs(Common, total=False):
 class SgdAttrs(Common, total=False):
     learning_rate: Required[Number]
     in_place: bool
+
+
+class AdamAttrs(Common, total=False):
+    learning_rate: Required[Number]
+    beta1: Number
+    beta2: Number
+    epsilon: Number
+    weight_decay: Number

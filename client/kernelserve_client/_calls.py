@@ -57,11 +57,9 @@ class Call:
         outputs: Sequence[str] | None,
     ) -> Call:
         fields = _outputs_field(outputs)
-        writes = False
         if attrs:
             fields["attrs"] = plain_attributes(op, attrs)
-            writes = is_write(op, attrs)
-        return Call(path_of("ops", op), op, inputs, fields, writes, LIST_INPUT)
+        return Call(path_of("ops", op), op, inputs, fields, is_write(op, attrs or {}), LIST_INPUT)
 
     @staticmethod
     def of_program(program: Program, inputs: Mapping[str, Any]) -> Call:

@@ -102,12 +102,12 @@ def located(error: Exception, place: str, name: str) -> Exception:
 
 
 def is_write(op: str, attrs: Mapping[str, Any]) -> bool:
-    return op in WRITE_FLAGS and bool(attrs.get(WRITE_FLAGS[op]))
+    return op in WRITE_FLAGS and ((flag := WRITE_FLAGS[op]) is None or bool(attrs.get(flag)))
 
 
 def whole_dtype(op: str, name: str, attrs: Mapping[str, Any]) -> str | None:
     """The server's rule for an input's bare numbers: the dtype they get if all are whole."""
-    if name in INDEX_INPUTS or EXACT.get(op) == "compares":
+    if name in INDEX_INPUTS or EXACT.get(op) in ("compares", "stores"):
         return "int64"
     try:
         wanted, _ = parse_dtype(attrs.get("dtype") or attrs.get("out_dtype"))

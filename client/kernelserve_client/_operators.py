@@ -392,3 +392,11 @@ class Operators(Generic[R]):
     def sum(self, xs: Sequence[Operand], **attrs: Unpack[attributes.Common]) -> R:
         """The sum of tensors of one shape."""
         return self._apply("sum", attrs, xs=xs)
+
+    def adam(self, param: Operand, grad: Operand, **attrs: Unpack[attributes.AdamAttrs]) -> R:
+        """One step of Adam, as PyTorch's `AdamW`. The server keeps the moments with `param`."""
+        return self._apply("adam", attrs, param=param, grad=grad)
+
+    def assign(self, variable: Operand, value: Operand, **attrs: Unpack[attributes.Common]) -> R:
+        """Overwrites a variable, as `variable[...] = value`."""
+        return self._apply("assign", attrs, variable=variable, value=value)

@@ -5,8 +5,8 @@
 LIST_INPUT = "xs"
 # The inputs for which a bare list of integers is int64.
 INDEX_INPUTS = ("ids", "indices", "labels", "lengths")
-# The operators that can write a variable, and what makes them.
-WRITE_FLAGS = {"axpy": "in_place", "sgd": "in_place"}
+# The operators that can write a variable, and any flag they need.
+WRITE_FLAGS = {"axpy": "in_place", "sgd": "in_place", "adam": None, "assign": None}
 # Those that keep integers exact, and what they do with them.
 EXACT = {
     "equal": "compares",
@@ -49,4 +49,5 @@ EXACT = {
     "axpy": "computes",
     "sgd": "computes",
     "sum": "computes",
+    "assign": "stores",
 }

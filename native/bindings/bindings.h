@@ -11,6 +11,7 @@ namespace py = pybind11;
 void bind_runtime(py::module_& module);
 void bind_kernels(py::module_& module);
 void bind_layers(py::module_& module);
+void bind_variables(py::module_& module);
 void bind_indexing(py::module_& module);
 void bind_windows(py::module_& module);
 

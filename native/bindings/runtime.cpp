@@ -172,6 +172,7 @@ void bind_runtime(py::module_& module) {
 PYBIND11_MODULE(_native, module) {
   kernelserve::bind_kernels(module);
   kernelserve::bind_layers(module);
+  kernelserve::bind_variables(module);
   kernelserve::bind_indexing(module);
   kernelserve::bind_windows(module);
   kernelserve::bind_runtime(module);

@@ -11,6 +11,8 @@
 
 namespace kernelserve {
 
+class AdamState;  // in kernels/variables.h
+
 using PackLayout = std::vector<Index>;  // everything that decides a pack's bytes, bar the tensor
 
 // Packs belong to this very object, so a tensor that replaces it can never meet a stale one.
@@ -43,6 +45,8 @@ class Resident {
   std::shared_ptr<const Resident> keep(const PackLayout& key, std::shared_ptr<Block> block) const;
   // Call after writing to data().
   void drop_packs() const;
+
+  std::shared_ptr<AdamState> adam;  // of a variable that Adam trains
 
  private:
   std::shared_ptr<void> find(const PackLayout& layout) const;

@@ -2,6 +2,7 @@
 // inline function of the standard library: the linker could hand this copy of it to other code.
 #include "loops/loops.h"
 
+#include "loops/adam.h"
 #include "loops/attention.h"
 #include "loops/elementwise.h"
 #include "loops/formulas.h"
@@ -27,6 +28,7 @@ extern const Loops KERNELSERVE_LOOPS = {KERNELSERVE_NAME(KERNELSERVE_LOOPS),
                                         unary,
                                         binary,
                                         axpy,
+                                        adam,
                                         row_product,
                                         finish_tile,
                                         dequantize_tile,

@@ -139,6 +139,7 @@ struct NumberLoops {
                Int64* found);
 };
 
+struct AdamStep;     // in adam_step.h
 struct WindowLoops;  // in window_loops.h
 
 struct Loops {
@@ -154,6 +155,9 @@ struct Loops {
   void (*binary)(Function function, Floats a, Floats b, float* out, Index count);
   // out = alpha * x + y, rounded once. out may be y.
   void (*axpy)(float alpha, Source x, Source y, Target out, Index count);
+  // Updates the moments and the parameter, which is rounded once.
+  void (*adam)(const AdamStep& step, Source grad, float* first, float* second, Target param,
+               Index count);
   // out[rows, columns] = x[rows, depth] * y[depth, columns]
   void (*row_product)(Rows<const float> x, Index rows, Rows<const float> y, Index depth,
                       Index columns, Rows<float> out);

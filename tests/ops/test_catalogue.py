@@ -16,12 +16,14 @@ FOR_MODELS = {
     *("equal", "not_equal", "less", "less_equal", "greater", "greater_equal"),
     *("reduce_max", "reduce_min", "argmax", "top_k"),
 }
+WRITERS = {"adam", "assign"}  # which return nothing, and are tested in tests/runtime
 
 
 def test_the_server_has_the_operators_that_are_tested_here_and_no_others(server):
     forward = (REFERENCES.keys() - {"identity"}) | {"cast"}
     gradients = {f"{op}_grad" for op in forward - WITHOUT_GRADIENT}
-    assert server.request("GET", "/v1/ops").body["ops"].keys() == forward | gradients | FOR_MODELS
+    served = server.request("GET", "/v1/ops").body["ops"].keys()
+    assert served == forward | gradients | FOR_MODELS | WRITERS
 
 
 def test_no_request_reaches_what_is_private(server):
@@ -37,14 +39,14 @@ def test_no_request_reaches_what_is_private(server):
             assert attr not in [each["name"] for each in described[name]["attrs"]]
 
 
-@pytest.mark.parametrize("op", OPERATORS)
+@pytest.mark.parametrize("op", sorted(OPERATORS.keys() - WRITERS))
 def test_example_runs(ops, op):
     example = json.loads(json.dumps(OPERATORS[op].example))
     for where, outputs in ops.call(op, **example).items():
         assert outputs, f"{where}: no output"
 
 
-@pytest.mark.parametrize("op", sorted(OPERATORS.keys() - {"cast", "quantize"}))
+@pytest.mark.parametrize("op", sorted(OPERATORS.keys() - {"cast", "quantize", *WRITERS}))
 def test_out_dtype_converts_the_float32_result(server, op):
     def results(dtype):
         example = OPERATORS[op].example

@@ -4,6 +4,7 @@ import contextlib
 import math
 import os
 import stat
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -11,7 +12,7 @@ from safetensors.numpy import save_file
 
 from kernelserve.errors import StartupError
 from kernelserve.state import checkpoints
-from kernelserve.state.checkpoints import CheckpointFolder, SavedVariable, Snapshot
+from kernelserve.state.checkpoints import CheckpointFolder, SavedAdam, SavedVariable, Snapshot
 from kernelserve_client._values import ITEM_SIZES, Tensor
 
 FILE = "variables.safetensors"
@@ -22,7 +23,12 @@ def saved(dtype, *shape):
     return SavedVariable(Tensor(dtype, shape, memoryview(data)), epoch=2**53 - 1, version=7)
 
 
-SMALL = Snapshot({"a": saved("float32", 2, 3), "b": saved("int32", 1)}, [["key", 1]])
+def trained(dtype, *shape):
+    moments = (np.random.default_rng(seed).bytes(4 * math.prod(shape)) for seed in (1, 2))
+    return replace(saved(dtype, *shape), adam=SavedAdam(5, *map(memoryview, moments)))
+
+
+SMALL = Snapshot({"a": trained("float32", 2, 3), "b": saved("int32", 1)}, [["key", 1]])
 
 
 @pytest.fixture
@@ -34,7 +40,7 @@ def folder(tmp_path):
 @pytest.mark.parametrize("shape", [(), (3, 5), (0,), (0, 2**61), (1,) * 32])
 def test_every_dtype_and_name_survives(folder, shape):
     variables = {dtype: saved(dtype, *shape) for dtype in ITEM_SIZES}
-    snapshot = Snapshot(variables | {"__metadata__": saved("int8", 3)}, [{"key": "clé"}])
+    snapshot = Snapshot(variables | {"__metadata__": trained("bfloat16", 3)}, [{"key": "clé"}])
     folder.write(snapshot)
     assert folder.restore() == (snapshot, False)
 
@@ -44,7 +50,8 @@ def test_variables_that_do_not_fit_the_header_survive(folder, tmp_path, monkeypa
     monkeypatch.setattr(checkpoints, "_HEADER_BYTES_FOR_VARIABLES", 20_000)
     forms = [("float32", 2), ("bfloat16",), ("int8", 0, *[2**61] * 31)]
     variables = {f"{n:0{name_length}}": saved(*forms[n % 3]) for n in range(1000)}
-    snapshot = Snapshot(variables | {"large": saved("float32", 100)})
+    variables |= {f"{n:0{name_length}}": trained("float16", n % 4) for n in range(0, 1000, 7)}
+    snapshot = Snapshot(variables | {"large": trained("float32", 100)})
     folder.write(snapshot)
     assert folder.restore() == (snapshot, False)
     content = (tmp_path / FILE).read_bytes()
@@ -69,7 +76,7 @@ def test_no_flipped_bit_or_lost_tail_is_restored_as_something_else(folder, tmp_p
 
 
 @pytest.mark.parametrize(
-    ("metadata", "advice"), [({"format_version": "3"}, "upgrade"), (None, "not written by")]
+    ("metadata", "advice"), [({"format_version": "4"}, "upgrade"), (None, "not written by")]
 )
 def test_another_format_is_refused(folder, tmp_path, metadata, advice):
     save_file({"a": np.ones(2)}, tmp_path / FILE, metadata)

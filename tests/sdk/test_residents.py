@@ -122,6 +122,17 @@ def test_a_write_whose_reply_is_lost_is_applied_once(connect, relay, server, ks,
     assert len({headers["Idempotency-Key"] for *_, headers in proxy.seen}) == 1
 
 
+def test_adam_and_assign_are_writes_whose_retries_are_applied_once(relay, server, ks, name):
+    def lose_every_other_reply(exchange, n):
+        status, body = exchange.ask(server)
+        return n % 2 and exchange.reply(status, body)
+
+    w, through = ks.variable(name, [0.0]), sdk.Client(relay(lose_every_other_reply).url)
+    through.assign(w, 3)
+    through.adam(w, [1.0], learning_rate=0.5)
+    assert (w.read(), w.version) == (pytest.approx([2.5]), 3)
+
+
 def test_every_use_of_a_variable_is_marked_for_the_proxy(spy, name):
     ks, program = sdk.Client(spy.url), sdk.Program()
     table = ks.variable(name, [1.0])

@@ -42,8 +42,8 @@ class Operator(Schema):
 
 
 def not_a_variable(write: Write) -> ServiceError:
-    message = f'{write.flag} needs {write.input} to be a variable, as in {{"ref": "table"}}'
-    return ServiceError("invalid_request", message)
+    rule = f"{write.flag} needs {write.input} to" if write.flag else f"{write.input} must"
+    return ServiceError("invalid_request", f'{rule} be a variable, as in {{"ref": "table"}}')
 
 
 def _check_write(ctx: InferenceContext, write: Write) -> None:
@@ -51,8 +51,8 @@ def _check_write(ctx: InferenceContext, write: Write) -> None:
     name, (x,) = write.input, ctx.inputs[write.input]
     if not isinstance(x, TensorType):
         raise not_a_variable(write)
-    if x.dtype not in FLOAT_DTYPES:
-        message = f"{write.flag} needs floats, but {name} is {x.dtype} {x}"
+    if x.dtype not in FLOAT_DTYPES and not write.any_dtype:
+        message = f"{write.flag or 'the update'} needs floats, but {name} is {x.dtype} {x}"
         raise ServiceError("dtype_mismatch", message)
     if (dtype := ctx.dtype(x.dtype)) != x.dtype:
         message = f"a variable keeps its dtype: {name} is {x.dtype}, and out_dtype {dtype}"

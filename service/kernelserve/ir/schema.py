@@ -52,10 +52,12 @@ class Output:
 
 @dataclass(frozen=True, slots=True)
 class Write:
-    """With the attribute `flag` set, the operator updates `input`, and has no outputs."""
+    """The operator updates `input`, and has no outputs: always, or with the attribute `flag`."""
 
     input: str
-    flag: str
+    flag: str | None = None
+    any_dtype: bool = False  # otherwise only floats
+    moments: bool = False  # it also updates the moments that the variable has for Adam
 
 
 OUT_DTYPE = Attr("out_dtype", "dtype", None, "Overrides the dtype of the results")
@@ -72,8 +74,8 @@ class Schema:
     private: bool = False  # only models' graphs use it, and no request can
     writes: Write | None = None
     # What it does with integers that are asked for as integers, if it keeps them exact.
-    # One that compares them is always exact.
-    integers: Literal["computes", "moves", "compares"] | None = None
+    # One that compares or stores them is always exact.
+    integers: Literal["computes", "moves", "compares", "stores"] | None = None
     input_named: Mapping[str, Input] = field(init=False)
     attr_named: Mapping[str, Attr] = field(init=False)
     public_attr_named: Mapping[str, Attr] = field(init=False)
@@ -95,4 +97,5 @@ class Schema:
 
     def written(self, attrs: Mapping[str, Any]) -> Write | None:
         """What a use with these attributes writes."""
-        return self.writes if self.writes and attrs.get(self.writes.flag) else None
+        write = self.writes
+        return write if write and (write.flag is None or attrs.get(write.flag)) else None

@@ -64,6 +64,15 @@ def _copying_work(place: Placement) -> int:
     return count // matrix * ROW_WORK + (0 if in_rows else count * 4 * ELEMENT_WORK)
 
 
+def broadcast(builder: PlanBuilder, x: Slot, dtype: str, shape: Concrete) -> Slot:
+    """As numpy.broadcast_to, of `x` cast to `dtype`."""
+    if (given := padded(x.shape, len(shape))) == shape:
+        return cast(builder, x, dtype)
+    along = zip(given, strides_of(given), strict=True)
+    strides = tuple(0 if size == 1 else stride for size, stride in along)
+    return copy(builder, [(x, Placement(shape, 0, strides, 0, strides_of(shape)))], dtype, shape)
+
+
 def transpose(builder: PlanBuilder, x: Slot, axes: Sequence[int]) -> Slot:
     shape = tuple(x.shape[axis] for axis in axes)
     moved = [axis for axis in axes if x.shape[axis] != 1]

@@ -34,6 +34,7 @@ class Plan:
     names: tuple[str, ...]
     results: list[list[Slots]]  # of each step, for a profile
     writes: dict[int, tuple[int, Write]]  # for each feed that is updated, the step that does it
+    trained: list[tuple[int, int]]  # the feed and the step of each update that needs moments
     copied: list[Slot]  # feeds that an update reads, and so copies if they are variables
     cost: Cost
     held_bytes: int

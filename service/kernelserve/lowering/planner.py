@@ -62,6 +62,7 @@ class _Planner:
         self._dropped: dict[Value, Type] = {}
         self._parts: dict[Hashable, _Part] = {}  # a model repeats its layers
         self._writes: dict[int, tuple[int, Write]] = {}
+        self._trained: list[tuple[int, int]] = []
         self._copied: list[Slot] = []
         self._folds: dict[int, tuple[list[int], bytes]] = {}
 
@@ -99,6 +100,7 @@ class _Planner:
                 for step in steps
             ],
             writes=self._writes,
+            trained=self._trained,
             copied=self._copied,
             cost=cost,
             held_bytes=builder.held_bytes + 128 * len(steps),
@@ -163,6 +165,8 @@ class _Planner:
         if not self._builder.is_feed(target):
             raise not_a_variable(write)
         self._writes[target.index] = (node.step, write)
+        if write.moments:
+            self._trained.append((target.index, node.step))
         for spec in node.operator.inputs:
             for each in inputs.get(spec.name, ()) if spec.name != write.input else ():
                 self._copied += filter(self._builder.is_feed, each.parts[-1:])

@@ -12,9 +12,9 @@ from kernelserve.ir.arguments import AnyArguments
 from kernelserve.ir.inference import InferenceContext, invalid_attribute, mismatch
 from kernelserve.ir.operator import Operator, Types
 from kernelserve.ir.schema import Attr, Input, Output
-from kernelserve.ir.shapes import Shape, padded, strides_of
+from kernelserve.ir.shapes import Shape
 from kernelserve.ir.types import TensorType
-from kernelserve.lowering.blocks import Placement, cast, copy, pad
+from kernelserve.lowering.blocks import Placement, broadcast, cast, copy, pad
 from kernelserve.lowering.context import LoweringContext
 from kernelserve.lowering.formula import evaluate
 from kernelserve.wire import FLOAT_DTYPES
@@ -78,14 +78,7 @@ def _infer_broadcast(ctx: InferenceContext) -> Types:
 
 
 def _lower_broadcast(ctx: LoweringContext) -> None:
-    x, (dtype, shape) = ctx["x"], ctx.form()
-    if (given := padded(x.shape, len(shape))) != shape:
-        along = zip(given, strides_of(given), strict=True)
-        strides = tuple(0 if size == 1 else stride for size, stride in along)
-        x = copy(
-            ctx.builder, [(x, Placement(shape, 0, strides, 0, strides_of(shape)))], dtype, shape
-        )
-    ctx.give(x)
+    ctx.give(broadcast(ctx.builder, ctx["x"], *ctx.form()))
 
 
 def _infer_range(ctx: InferenceContext) -> Types:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from functools import partial
 
@@ -17,27 +16,10 @@ from kernelserve.ir.types import SparseType, TensorType
 from kernelserve.lowering.blocks import cast
 from kernelserve.lowering.builder import PlanBuilder
 from kernelserve.lowering.context import LoweringContext
-from kernelserve.lowering.cost import ELEMENT_WORK, SCATTERED_ROW_WORK
+from kernelserve.lowering.cost import ELEMENT_WORK
 from kernelserve.lowering.formula import Formula, evaluate, of
 from kernelserve.lowering.slots import Slot, Slots, SparseSlots
-
-# Sparse rows are sorted, or found in a hash table, through this much bookkeeping for each.
-_ROW_BYTES = 64
-_ROW_WORK = 2 * SCATTERED_ROW_WORK
-
-
-def _width(operand: Slots) -> int:
-    return math.prod(operand.shape[1:])
-
-
-def _checked(builder: PlanBuilder, name: str, operand: Slots) -> Slots:
-    """Sparse rows with int64 indices that are known to be in range."""
-    if isinstance(operand, Slot):
-        return operand
-    rows = cast(builder, operand.rows, "int64")
-    check = partial(_native.check_rows, f"the rows of {name}", operand.height)
-    builder.emit(check, [rows], [], work=rows.elements * ELEMENT_WORK)
-    return SparseSlots(rows, operand.values, operand.height)
+from kernelserve.lowering.sparse import SORTED_ROW_BYTES, SORTED_ROW_WORK, checked, width_of
 
 
 def _add_scaled(
@@ -50,11 +32,11 @@ def _add_scaled(
     height = y.shape[0] if y.shape else 1
     rows = sum(each.height for each in (x_rows, y_rows) if each)
     builder.emit(
-        partial(_native.axpy, sign, x.dtype, y.dtype, dtype, height, _width(y)),
+        partial(_native.axpy, sign, x.dtype, y.dtype, dtype, height, width_of(y)),
         [alpha, x_values, y_values, x_rows, y_rows],
         [out],
-        work=2 * x_values.elements * ELEMENT_WORK + rows * _ROW_WORK,
-        held_bytes=rows * _ROW_BYTES,
+        work=2 * x_values.elements * ELEMENT_WORK + rows * SORTED_ROW_WORK,
+        held_bytes=rows * SORTED_ROW_BYTES,
     )
     return SparseSlots(y_rows, out, y.shape[0]) if y_rows and out else out
 
@@ -78,7 +60,7 @@ def _sparse_type(ctx: InferenceContext, like: SparseType, rows: Size) -> SparseT
 
 def _lower_update(x_name: str, y_name: str, factor: str, sign: int, ctx: LoweringContext) -> None:
     builder = ctx.builder
-    x, y = (_checked(builder, name, ctx.inputs[name][0]) for name in (x_name, y_name))
+    x, y = (checked(builder, name, ctx.inputs[name][0]) for name in (x_name, y_name))
     alpha = ctx.runtime(factor, "int64" if ctx.is_exact else "float32")
     if not ctx.is_exact:
         if out := _add_scaled(builder, sign, alpha, x, y, None if ctx.writes else ctx.dtype()):
@@ -98,7 +80,7 @@ def _add_exact_rows(
     alpha: Slot | None = None,
 ) -> Slots:
     """y + sign * alpha * the sum of `parts`, in int64. With no y, it is that sum as sparse rows."""
-    height, width = parts[0].height, _width(parts[0])
+    height, width = parts[0].height, width_of(parts[0])
     y_rows, y_values = (y.rows, y.values) if isinstance(y, SparseSlots) else (None, y)
     if y_values:
         rows, values = None, builder.new(dtype, y_values.shape, rows=y_values.rows)
@@ -110,8 +92,8 @@ def _add_exact_rows(
         partial(_native.exact_rows, sign, dtype, height, width),
         [alpha, cast(builder, y_values, "int64"), y_rows, *given],
         [values, rows],
-        work=count * (_ROW_WORK + width * 32 * ELEMENT_WORK),
-        held_bytes=count * _ROW_BYTES,
+        work=count * (SORTED_ROW_WORK + width * 32 * ELEMENT_WORK),
+        held_bytes=count * SORTED_ROW_BYTES,
     )
     return SparseSlots(rows, values, height) if (rows := rows or y_rows) else values
 
@@ -124,7 +106,7 @@ def _new_rows(builder: PlanBuilder, parts: Sequence[SparseSlots], dtype: str) ->
 
 
 def _merge(builder: PlanBuilder, parts: Sequence[SparseSlots], dtype: str) -> SparseSlots:
-    first, width = parts[0], _width(parts[0])
+    first, width = parts[0], width_of(parts[0])
     rows, values = _new_rows(builder, parts, dtype)
     count = rows.height
     builder.emit(
@@ -133,8 +115,8 @@ def _merge(builder: PlanBuilder, parts: Sequence[SparseSlots], dtype: str) -> Sp
         ),
         [var for part in parts for var in (part.rows, part.values)],
         [rows, values],
-        work=values.elements * ELEMENT_WORK + count * _ROW_WORK,
-        held_bytes=count * _ROW_BYTES,
+        work=values.elements * ELEMENT_WORK + count * SORTED_ROW_WORK,
+        held_bytes=count * SORTED_ROW_BYTES,
     )
     return SparseSlots(rows, values, first.height)
 
@@ -154,7 +136,7 @@ def _infer_sum(ctx: InferenceContext) -> Types:
 
 def _lower_sum(ctx: LoweringContext) -> None:
     builder, (dtype, shape), exact = ctx.builder, ctx.form(), ctx.is_exact
-    xs = [_checked(builder, f"xs[{index}]", x) for index, x in enumerate(ctx.inputs["xs"])]
+    xs = [checked(builder, f"xs[{index}]", x) for index, x in enumerate(ctx.inputs["xs"])]
     sparse = [x for x in xs if isinstance(x, SparseSlots)]
     dense = [x for x in xs if isinstance(x, Slot)]
     base = None

@@ -89,7 +89,8 @@ class Execution(Job[Result]):
         if plan.writes and (replayed := self._shared.applied.replay(self.caller)):
             return replayed
         _read_variables(binding)
-        result = runs.run(plan, binding, self._cache, stop, profile)
+        with self._shared.store.training(binding.variables[feed] for feed, _ in plan.trained):
+            result = runs.run(plan, binding, self._cache, stop, profile)
         for variable in {binding.variables[feed] for feed in plan.writes}:
             self._shared.store.note_write(variable)
         self._stamp(result)

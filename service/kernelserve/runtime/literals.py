@@ -17,7 +17,7 @@ def whole_dtype(schema: Schema, role: str, attrs: Mapping[str, Any]) -> str | No
         return "int64"
     if spec and spec.flags:
         return "bool"
-    if schema.integers == "compares":
+    if schema.integers in ("compares", "stores"):
         return "int64"
     wanted: str = attrs.get("dtype") or attrs.get("out_dtype") or ""
     if not schema.integers or "int" not in wanted:

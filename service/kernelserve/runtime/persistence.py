@@ -14,9 +14,9 @@ import numpy as np
 
 from kernelserve.errors import ServiceError, StartupError
 from kernelserve.messages import Caller
-from kernelserve.state.checkpoints import CheckpointFolder, SavedVariable, Snapshot
+from kernelserve.state.checkpoints import CheckpointFolder, SavedAdam, SavedVariable, Snapshot
 from kernelserve.state.idempotency import AppliedWrites
-from kernelserve.state.store import Store, Stored
+from kernelserve.state.store import Store, Stored, Variable
 from kernelserve.wire import Tensor
 
 from .scheduler import Scheduler, Task
@@ -25,8 +25,16 @@ _log = logging.getLogger("kernelserve")
 
 
 def copy_of(stored: Stored) -> Tensor:
-    """Call it on the scheduler's turn. NumPy copies without holding the GIL."""
+    """Call it in a job that holds the variable. NumPy copies without holding the GIL."""
     return Tensor(stored.dtype, stored.shape, np.frombuffer(stored.data, np.uint8).copy().data)
+
+
+def _saved(variable: Variable) -> SavedVariable:
+    adam = None
+    if state := variable.adam:
+        first, second = np.split(np.frombuffer(memoryview(state), np.uint8).copy(), 2)
+        adam = SavedAdam(state.steps, first.data, second.data)
+    return SavedVariable(copy_of(variable), variable.epoch, variable.version, adam)
 
 
 class Persistence:
@@ -99,15 +107,13 @@ class Persistence:
 
     def _snapshot(self) -> tuple[Snapshot, int]:
         """A copy, so that updates go on while the disk is busy."""
+        writes, applied = self._store.writes, self._applied.export()
         try:
-            variables = {
-                each.name: SavedVariable(copy_of(each), each.epoch, each.version)
-                for each in self._store.variables()
-            }
+            variables = {each.name: _saved(each) for each in self._store.variables()}
         except MemoryError:
             message = "cannot write a checkpoint: there is no memory for a copy of the variables"
             raise ServiceError("checkpoint_failed", message) from None
-        return Snapshot(variables, self._applied.export()), self._store.writes
+        return Snapshot(variables, applied), writes
 
     def _restore(self) -> int | None:
         """Returns the store's count of writes if the checkpoint holds all that must be kept."""
@@ -115,7 +121,9 @@ class Persistence:
         for name, saved in snapshot.variables.items():
             epoch = saved.epoch if clean else self._store.new_epoch(after=saved.epoch)
             try:
-                self._store.add_variable(name, saved.tensor, epoch, saved.version)
+                variable = self._store.add_variable(name, saved.tensor, epoch, saved.version)
+                if saved.adam:
+                    self._restore_adam(variable, saved.adam)
             except ServiceError as error:
                 raise StartupError(f"cannot restore {name!r}: {error.message}") from None
         self._applied.restore(snapshot.applied)
@@ -127,3 +135,9 @@ class Persistence:
             len(snapshot.variables),
         )
         return None
+
+    def _restore_adam(self, variable: Variable, saved: SavedAdam) -> None:
+        self._store.add_moments([variable])
+        assert variable.adam
+        variable.adam.steps, moments = saved.steps, memoryview(variable.adam)
+        moments[: len(saved.first)], moments[len(saved.first) :] = saved.first, saved.second

@@ -23,6 +23,8 @@ def admit(plan: Plan, binding: Binding, limits: Limits) -> int:
     for feed, (step, write) in plan.writes.items():
         if feed not in binding.variables:
             raise not_a_variable(write).within(plan.names[step])
+    if len(plan.trained) > 1:
+        _check_trained_once(plan, binding)
     rows = binding.row_sizes() if binding.rows else {}
     memory, work = sizes.evaluate(plan.cost.memory, rows), sizes.evaluate(plan.cost.work, rows)
     for slot in plan.copied:
@@ -30,6 +32,17 @@ def admit(plan: Plan, binding: Binding, limits: Limits) -> int:
             memory += sizes.evaluate(slot.elements, rows) * ITEM_SIZES[slot.dtype]
     limits.check(memory, work)
     return work
+
+
+def _check_trained_once(plan: Plan, binding: Binding) -> None:
+    first: dict[str, int] = {}
+    for feed, step in plan.trained:
+        if first.setdefault(name := binding.variables[feed].name, step) != step:
+            message = (
+                f"{plan.names[first[name]]} already updates the variable {name!r}, and a run is "
+                "one step of Adam. Add the gradients with sum, and update it once."
+            )
+            raise ServiceError("invalid_program", message).within(plan.names[step])
 
 
 def extents(plan: Plan, binding: Binding) -> list[Extent]:

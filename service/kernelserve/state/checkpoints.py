@@ -13,7 +13,7 @@ import shutil
 import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import xxhash
@@ -22,13 +22,23 @@ from kernelserve.errors import ServiceError, StartupError
 from kernelserve.formats.tensor_files import TensorFileError, read_tensors, write_tensors
 from kernelserve.wire import Tensor
 
-FORMAT_VERSION = 2
+# One without moments is written in the earlier format.
+_PLAIN_VERSION, _LATEST_VERSION = 2, 3
 
 # safetensors keeps one key for itself. No variable's name has a slash.
 _ESCAPED_NAMES = {"__metadata__": "/__metadata__"}
 _OVERFLOW = "/overflow"
+_MOMENTS = ("{}/first_moment", "{}/second_moment")
 # safetensors refuses a header of 100 MB. Idempotency records take under half of that.
 _HEADER_BYTES_FOR_VARIABLES = 50_000_000
+
+
+class SavedAdam(NamedTuple):
+    """The moments are float32, and shaped like their variable."""
+
+    steps: int
+    first: memoryview
+    second: memoryview
 
 
 @dataclass(slots=True)
@@ -36,6 +46,7 @@ class SavedVariable:
     tensor: Tensor
     epoch: int
     version: int
+    adam: SavedAdam | None = None
 
 
 @dataclass(slots=True)
@@ -159,17 +170,23 @@ def _encode(snapshot: Snapshot) -> tuple[dict[str, Tensor], dict[str, str]]:
         if name in listed:
             tensors[_ESCAPED_NAMES.get(name, name)] = tensor
             stamps[name] = {"epoch": saved.epoch, "version": saved.version}
+            if saved.adam:
+                stamps[name]["adam_steps"], *moments = saved.adam
+                for key, data in zip(_MOMENTS, moments, strict=True):
+                    tensors[key.format(name)] = Tensor("float32", tensor.shape, data)
         else:
             form = (tensor.dtype, tensor.shape, tensor.data)
-            overflow.append((name, *form, saved.epoch, saved.version))
+            overflow.append((name, *form, saved.epoch, saved.version, *(saved.adam or ())))
     if overflow:
         packed = msgspec.msgpack.encode(overflow)
         tensors[_OVERFLOW] = Tensor("uint8", (len(packed),), memoryview(packed))
     state = json.dumps({"variables": stamps, "applied": snapshot.applied}, separators=(",", ":"))
+    has_moments = any(each.adam for each in snapshot.variables.values())
+    version = _LATEST_VERSION if has_moments else _PLAIN_VERSION
     return tensors, {
-        "format_version": str(FORMAT_VERSION),
+        "format_version": str(version),
         "state": state,
-        "checksum": _checksum(f"{FORMAT_VERSION}:{state}", tensors),
+        "checksum": _checksum(f"{version}:{state}", tensors),
     }
 
 
@@ -177,7 +194,8 @@ def _that_fit_the_header(variables: dict[str, SavedVariable]) -> set[str]:
     """The largest, since the others are copied once more."""
     names, room = set(), _HEADER_BYTES_FOR_VARIABLES
     for name in sorted(variables, key=lambda name: -len(variables[name].tensor.data)):
-        room -= 2 * len(name) + len(str(variables[name].tensor.shape)) + 160  # with its stamp
+        entry = 2 * len(name) + len(str(variables[name].tensor.shape)) + 160  # with its stamp
+        room -= 3 * entry if variables[name].adam else entry
         if room < 0:
             break
         names.add(name)
@@ -186,10 +204,10 @@ def _that_fit_the_header(variables: dict[str, SavedVariable]) -> set[str]:
 
 def _decode(tensors: dict[str, Tensor], metadata: dict[str, str]) -> Snapshot:
     version = metadata.get("format_version")
-    if version not in (None, "1", str(FORMAT_VERSION)):
+    if version not in (None, *map(str, range(1, _LATEST_VERSION + 1))):
         raise TensorFileError(
-            f"its format_version is {version!r:.20} and this release reads up to {FORMAT_VERSION}; "
-            "if a newer release wrote it, upgrade kernelserve"
+            f"its format_version is {version!r:.20} and this release reads up to "
+            f"{_LATEST_VERSION}; if a newer release wrote it, upgrade kernelserve"
         )
     if not {"format_version", "state", "checksum"} <= metadata.keys():
         raise TensorFileError("it is damaged, or was not written by kernelserve")
@@ -197,13 +215,17 @@ def _decode(tensors: dict[str, Tensor], metadata: dict[str, str]) -> Snapshot:
     if metadata["checksum"] != _checksum(prefix + metadata["state"], tensors):
         raise TensorFileError("it is damaged: its content does not match its checksum")
     state = json.loads(metadata["state"])
-    variables = {
-        name: SavedVariable(tensors[_ESCAPED_NAMES.get(name, name)], **stamp)
-        for name, stamp in state["variables"].items()
-    }
-    if _OVERFLOW in tensors:
-        for name, dtype, shape, data, *stamp in msgspec.msgpack.decode(tensors[_OVERFLOW].data):
-            variables[name] = SavedVariable(Tensor(dtype, tuple(shape), memoryview(data)), *stamp)
+    variables = {}
+    for name, stamp in state["variables"].items():
+        tensor, adam = tensors[_ESCAPED_NAMES.get(name, name)], None
+        if steps := stamp.get("adam_steps"):
+            adam = SavedAdam(steps, *(tensors[key.format(name)].data for key in _MOMENTS))
+        variables[name] = SavedVariable(tensor, stamp["epoch"], stamp["version"], adam)
+    overflow = msgspec.msgpack.decode(tensors[_OVERFLOW].data) if _OVERFLOW in tensors else ()
+    for name, dtype, shape, data, epoch, written, *rest in overflow:
+        adam = SavedAdam(rest[0], *map(memoryview, rest[1:])) if rest else None
+        tensor = Tensor(dtype, tuple(shape), memoryview(data))
+        variables[name] = SavedVariable(tensor, epoch, written, adam)
     return Snapshot(variables, state["applied"])
 
 

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import math
 import re
 import threading
 import time
 from collections import OrderedDict
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, cast
 
 from kernelserve import _native
 from kernelserve.errors import ServiceError
 from kernelserve.messages import Stamp
-from kernelserve.wire import CONSTANT_PREFIX, Tensor, brief, constant_name
+from kernelserve.wire import CONSTANT_PREFIX, ITEM_SIZES, Tensor, brief, constant_name
 
 _VARIABLE_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}")
 _CONSTANT_NAME = re.compile(CONSTANT_PREFIX + "[0-9a-f]{64}")
@@ -38,17 +41,21 @@ class Stored:
 
 @dataclass(slots=True, eq=False)
 class Variable(Stored):
-    """Its data and version change only on the scheduler's turn."""
+    """Its data, its moments and its version change only in a job that holds it for writing."""
 
     epoch: int
     version: int
     deleted: bool = False
+    adam: _native.AdamState | None = None
 
     def stamp(self) -> Stamp:
         return {"epoch": self.epoch, "version": self.version}
 
     def describe(self) -> dict[str, Any]:
-        return Stored.describe(self) | {"kind": "variable", **self.stamp()}
+        described = Stored.describe(self) | {"kind": "variable", **self.stamp()}
+        if (adam := self.adam) and adam.steps:
+            described["adam"] = {"steps": adam.steps, "bytes": _moment_bytes(self)}
+        return described
 
 
 @dataclass(slots=True, eq=False)
@@ -71,6 +78,8 @@ def not_found(*names: str) -> ServiceError:
 
 
 class Store:
+    """Any thread may call it. Whoever changes a variable must be alone in using that name."""
+
     def __init__(self, max_bytes: int, *, holds_variables: bool) -> None:
         self.writes = 0  # to variables, so that a checkpoint can tell whether it is needed
         self.max_bytes = max_bytes
@@ -152,10 +161,9 @@ class Store:
                 self._constant_bytes -= _cost(upload)
 
     def assign(self, name: str, tensor: Tensor, *, if_absent: bool) -> tuple[Variable, bool]:
-        """Creates or overwrites a variable. Returns it, and whether it is new."""
+        """Creates or overwrites a variable, which keeps its moments. Says whether it is new."""
         variable = self._variables.get(name)
         if variable is None:
-            self.writes += 1
             return self.add_variable(name, tensor, self.new_epoch(), 1), True
         if (variable.dtype, variable.shape) != (tensor.dtype, tensor.shape):
             raise ServiceError(
@@ -165,6 +173,7 @@ class Store:
             )
         if not if_absent:
             variable.resident = _native.Resident(tensor.data, True)
+            _native.set_adam_state(variable.resident, variable.adam)
             self.note_write(variable)
         return variable, False
 
@@ -175,7 +184,36 @@ class Store:
             self._make_room(_cost(variable))
             self._variables[name] = variable
             self._variable_bytes += _cost(variable)
+            self.writes += 1
         return variable
+
+    def add_moments(self, variables: Iterable[Variable]) -> None:
+        """Gives zero moments to all of them, or to none."""
+        try:
+            states = {each: _native.AdamState(math.prod(each.shape)) for each in variables}
+        except MemoryError:
+            message = "the server has too little memory for Adam's moments"
+            raise ServiceError("too_large", message) from None
+        needed = sum(map(_moment_bytes, states))
+        with self._lock:
+            self._make_room(needed, "keeping Adam's moments")
+            self._variable_bytes += needed
+            for variable, state in states.items():
+                _set_adam(variable, state)
+
+    @contextmanager
+    def training(self, variables: Iterable[Variable]) -> Iterator[None]:
+        """For a step of Adam. Moments that are made for it go again if it is not applied."""
+        if new := [each for each in variables if each.adam is None]:
+            self.add_moments(new)
+        try:
+            yield
+        finally:
+            for variable in new:
+                if variable.adam and not variable.adam.steps:
+                    with self._lock:
+                        _set_adam(variable, None)
+                        self._variable_bytes -= _moment_bytes(variable)
 
     def resize(self, max_bytes: int) -> None:
         """Variables stay, even if they no longer fit."""
@@ -184,13 +222,15 @@ class Store:
             self._make_room(0)
 
     def note_write(self, variable: Variable) -> None:
-        variable.version += 1
-        self.writes += 1
+        with self._lock:
+            variable.version += 1
+            self.writes += 1
 
     def new_epoch(self, after: int = 0) -> int:
         """From the clock, since no record of the last epoch may have survived."""
-        self._last_epoch = max(time.time_ns() // 1000, self._last_epoch + 1, after + 1)
-        return self._last_epoch
+        with self._lock:
+            self._last_epoch = max(time.time_ns() // 1000, self._last_epoch + 1, after + 1)
+            return self._last_epoch
 
     def delete(self, name: str) -> None:
         with self._lock:
@@ -217,15 +257,14 @@ class Store:
 
     def stats(self) -> dict[str, int]:
         with self._lock:
-            constants = len(self._tensor_constants())
-        return {
-            "constants": constants,
-            "variables": len(self._variables),
-            "bytes": self._constant_bytes + self._variable_bytes,
-            "max_bytes": self.max_bytes,
-            "bytes_for_constants": self.max_bytes - self._variable_bytes,
-            "evictions": self._evictions,
-        }
+            return {
+                "constants": len(self._tensor_constants()),
+                "variables": len(self._variables),
+                "bytes": self._constant_bytes + self._variable_bytes,
+                "max_bytes": self.max_bytes,
+                "bytes_for_constants": self.max_bytes - self._variable_bytes,
+                "evictions": self._evictions,
+            }
 
     def _tensor_constants(self) -> list[Stored]:
         return [each for each in self._constants.values() if type(each) is Stored]
@@ -239,12 +278,12 @@ class Store:
             self._constant_bytes += _cost(entry)
             return True
 
-    def _make_room(self, needed: int) -> None:
+    def _make_room(self, needed: int, what: str = "this") -> None:
         free = self.max_bytes - self._variable_bytes
         if needed > free:
             raise ServiceError(
                 "store_full",
-                f"this needs {needed:,} bytes, but variables leave {free:,} of the store's "
+                f"{what} needs {needed:,} bytes, but variables leave {free:,} of the store's "
                 f"{self.max_bytes:,} (max_store_bytes). Delete some, or raise the limit.",
             )
         while self._constant_bytes > free - needed:
@@ -252,5 +291,17 @@ class Store:
             self._evictions += 1
 
 
+def _set_adam(variable: Variable, state: _native.AdamState | None) -> None:
+    variable.adam = state
+    _native.set_adam_state(variable.resident, state)
+
+
+def _moment_bytes(variable: Variable) -> int:
+    return 2 * ITEM_SIZES["float32"] * math.prod(variable.shape)
+
+
 def _cost(entry: Stored | _Upload) -> int:
-    return (len(entry.data) if isinstance(entry, Stored) else entry.nbytes) + _ENTRY_BYTES
+    if isinstance(entry, _Upload):
+        return entry.nbytes + _ENTRY_BYTES
+    moments = _moment_bytes(entry) if isinstance(entry, Variable) and entry.adam else 0
+    return len(entry.data) + moments + _ENTRY_BYTES
