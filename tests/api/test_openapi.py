@@ -12,10 +12,12 @@ from fastapi import APIRouter
 from api.support import JSON
 from kernelserve.api.dispatch import Dispatcher
 from kernelserve.api.routes import router
+from kernelserve.api import examples
 from kernelserve.ops import OPERATORS
 
 
 def test_every_example_runs(small):
+    small.request("PUT", "/v1/tensors/example", examples.TENSOR)  # which adam and assign write
     paths = small.request("GET", "/openapi.json").body["paths"]
     for path, operations in paths.items():
         if path.startswith("/v2/repository/models/"):  # no example could name a server's own model

@@ -19,7 +19,7 @@ def stretched(example, sizes, dtype):
         values = stretched(example["values"], sizes, dtype)
         rows = {"dtype": "int64", "shape": values["shape"][:1]}
         return {"rows": rows, "values": values, "height": sizes[example["height"]]}
-    shape = example["shape"] if isinstance(example, dict) else np.shape(example)
+    shape = example.get("shape", [2, 2]) if isinstance(example, dict) else np.shape(example)
     return {"dtype": dtype, "shape": [sizes[size] for size in shape]}
 
 
@@ -50,8 +50,15 @@ def test_an_extreme_shape_is_served_or_refused(server, name):
                 inputs[key] = stretched(example, sizes, "int64" if spec.indices else dtype)
         body = {"inputs": inputs, "attrs": operator.example.get("attrs")}
         try:
-            body["inputs"] = {key: with_data(value) for key, value in inputs.items()}
+            body["inputs"] = given = {key: with_data(value) for key, value in inputs.items()}
+            if write := operator.written(body["attrs"] or {}):
+                server.request("DELETE", "/v1/tensors/extreme")
+                if server.request("PUT", "/v1/tensors/extreme", given[write.input]).status != 200:
+                    continue
+                given[write.input] = {"ref": "extreme"}
             reply = server.request("POST", f"/v1/ops/{name}", body, {"Accept": "application/json"})
         except OverflowError:
+            if not operator.outputs:  # it needs a real variable
+                continue
             reply = server.request("POST", "/v1/warmup", {"plans": [{"op": name, **body}]})
         assert reply.status in (200, 413, 422), (inputs, reply.body)

@@ -34,7 +34,7 @@ def _infer_adam(ctx: InferenceContext) -> Types:
 def _lower_adam(ctx: LoweringContext) -> None:
     param, grad = ctx["param"], checked(ctx.builder, "grad", ctx.inputs["grad"][0])
     rows, values = (grad.rows, grad.values) if isinstance(grad, SparseSlots) else (None, grad)
-    options = map(ctx.attr, ("beta1", "beta2", "epsilon", "weight_decay"))
+    options = ctx.attr("beta1"), ctx.attr("beta2"), ctx.attr("epsilon"), ctx.attr("weight_decay")
     height, count = param.shape[0] if param.shape else 1, rows.height if rows else 0
     ctx.builder.emit(
         partial(_native.adam, *options, param.dtype, grad.dtype, height, width_of(param)),
@@ -81,7 +81,7 @@ OPERATORS = (
         infer=_infer_adam,
         lower=_lower_adam,
         example={
-            "inputs": {"param": {"ref": "weight"}, "grad": [1, -2]},
+            "inputs": {"param": {"ref": "example"}, "grad": [[1, -2], [0, 3]]},
             "attrs": {"learning_rate": 0.001},
         },
     ),
@@ -97,6 +97,6 @@ OPERATORS = (
         integers="stores",
         infer=_infer_assign,
         lower=_lower_assign,
-        example={"inputs": {"variable": {"ref": "weight"}, "value": [1, 2]}},
+        example={"inputs": {"variable": {"ref": "example"}, "value": [1, 2]}},
     ),
 )

@@ -223,7 +223,7 @@ def _decode(tensors: dict[str, Tensor], metadata: dict[str, str]) -> Snapshot:
         variables[name] = SavedVariable(tensor, stamp["epoch"], stamp["version"], adam)
     overflow = msgspec.msgpack.decode(tensors[_OVERFLOW].data) if _OVERFLOW in tensors else ()
     for name, dtype, shape, data, epoch, written, *rest in overflow:
-        adam = SavedAdam(rest[0], *map(memoryview, rest[1:])) if rest else None
+        adam = SavedAdam(rest[0], memoryview(rest[1]), memoryview(rest[2])) if rest else None
         tensor = Tensor(dtype, tuple(shape), memoryview(data))
         variables[name] = SavedVariable(tensor, epoch, written, adam)
     return Snapshot(variables, state["applied"])
