@@ -10,9 +10,9 @@ import pytest
 from fastapi import APIRouter
 
 from api.support import JSON
+from kernelserve.api import examples
 from kernelserve.api.dispatch import Dispatcher
 from kernelserve.api.routes import router
-from kernelserve.api import examples
 from kernelserve.ops import OPERATORS
 
 
