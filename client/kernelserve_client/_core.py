@@ -21,6 +21,7 @@ from ._gradients import OperatorsWithGradients
 from ._loading import Source, load
 from ._models import Model, with_parts
 from ._operands import Operand
+from ._origins import Origin, naming_lines
 from ._program import Program
 from ._residents import Constant, Variable
 from ._results import Result, read_resident
@@ -58,6 +59,10 @@ def _operation(steps: Callable[Concatenate[Any, P], Waiting[T]]) -> _Operation[P
         return self._drive(steps(self, *args, **kwargs))
 
     return cast("_Operation[P, T]", method)
+
+
+def _origins_of(target: object) -> Sequence[Origin]:
+    return target._origins if isinstance(target, Program | Model) else ()
 
 
 class Core(OperatorsWithGradients[R]):
@@ -114,7 +119,8 @@ class Core(OperatorsWithGradients[R]):
         With `profile`, each of the result's `kernels` also has its step's name and shapes. With
         False, there is one for each kind of operator.
         """
-        return run_program(self._transport, program, inputs or {}, profile)
+        work = run_program(self._transport, program, inputs or {}, profile)
+        return naming_lines(work, _origins_of(program))
 
     @_operation
     def load(
@@ -126,7 +132,8 @@ class Core(OperatorsWithGradients[R]):
         `precision` may be "bfloat16" or "int8". `skip_padding` names a [batch, length] mask input,
         and each row of a batch then runs as if alone, at its own length.
         """
-        return load(self._transport, source, precision, skip_padding)
+        work = load(self._transport, source, precision, skip_padding)
+        return naming_lines(work, _origins_of(source))
 
     @_operation
     def run_model(
@@ -138,7 +145,8 @@ class Core(OperatorsWithGradients[R]):
         profile: bool | None = None,
     ) -> Waiting[Result]:
         """Runs a `Model`, or one of the server's own. `outputs` may name an ONNX graph's values."""
-        return Call.of_model(name, inputs, outputs).profiled(profile).run(self._transport)
+        call = Call.of_model(name, inputs, outputs).profiled(profile)
+        return naming_lines(call.run(self._transport), _origins_of(name))
 
     @_operation
     def put(self, value: Any) -> Waiting[Constant]:
@@ -192,7 +200,7 @@ class Core(OperatorsWithGradients[R]):
             call = Call.of_program(target, inputs)
         else:
             raise ValueError("a program has its own attributes and outputs")
-        return call.warm(self._transport)
+        return naming_lines(call.warm(self._transport), _origins_of(target))
 
     @_operation
     def warmup_model(self, name: Model | str, dims: Mapping[str, int]) -> Waiting[dict[str, int]]:
@@ -201,7 +209,7 @@ class Core(OperatorsWithGradients[R]):
         call = Call("/v1/warmup", "warmup_model", {}, plan)
         if isinstance(name, Model):
             call.models = with_parts({name.name: name})
-        return call.warm(self._transport)
+        return naming_lines(call.warm(self._transport), _origins_of(name))
 
     @_operation
     def info(self) -> Waiting[dict[str, Any]]:

@@ -8,7 +8,7 @@ import os
 import re
 import shutil
 import tempfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -24,11 +24,19 @@ PROGRAM_FILE, WEIGHTS_FILE, ONNX_FILE = "model.json", "weights.safetensors", "mo
 PARTS_FOLDER, PART_NAME = "models", re.compile("[0-9a-f]{16}")
 
 
-def write_model(folder: Path, program: Steps, warmup: Iterable[Mapping[str, int]]) -> None:
+def write_model(
+    folder: Path,
+    program: Steps,
+    warmup: Iterable[Mapping[str, int]],
+    check: Callable[[list[dict[str, int]]], None] | None,
+) -> None:
+    """`check` gets the sizes to warm, before anything is written."""
     shapes = [declared["shape"] for declared in program.description["signature"].values()]
     dimensions = {size for shape in shapes for size in shape if isinstance(size, str)}
     sizes = [_sizes(entry, dimensions) for entry in warmup]
     _check_self_contained(program)
+    if check:
+        check(sizes)
 
     folder.mkdir(parents=True, exist_ok=True)
     # Every file is whole before any replaces an earlier model's, and model.json goes last.

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from ._origins import Origin
 from ._residents import Constant, Misses, Variable
 from ._results import SparseRows
 from ._values import Tensor
@@ -34,6 +35,7 @@ class Steps:
     models: Mapping[str, Model]  # those that its steps run
     writes: bool
     options: Mapping[str, str] = field(default_factory=dict)
+    origins: Sequence[Origin] = ()
 
     @property
     def constants(self) -> dict[str, Constant]:
@@ -68,6 +70,10 @@ class Model:
     @property
     def _captured(self) -> Mapping[str, Constant | Variable | SparseRows]:
         return self._source.captured if isinstance(self._source, Steps) else {}
+
+    @property
+    def _origins(self) -> Sequence[Origin]:
+        return self._source.origins if isinstance(self._source, Steps) else ()
 
     def __reduce__(self) -> tuple[Any, ...]:
         keys = ("name", "revision", "inputs", "outputs")

@@ -7,8 +7,9 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from ._arrays import as_array, as_dtype, as_list, dtype_name, is_bare
 from ._gradients import OperatorsWithGradients
@@ -23,11 +24,12 @@ from ._operands import (
     sole_output,
     whole_dtype,
 )
+from ._origins import Origin, callers_line
 from ._residents import Constant, Variable
 from ._results import Result, SparseRows
 from ._symbols import Symbol
 from ._tables import LIST_INPUT
-from ._values import CONSTANT_PREFIX
+from ._values import CONSTANT_PREFIX, TensorSpec
 from ._wire import pack
 
 _Key = tuple[int, str]  # a step's index and one of its outputs
@@ -41,11 +43,19 @@ class _Step:
     usual_output: str = "out"
 
 
+class _Server(Protocol):
+    """What `save` needs of a `Client`."""
+
+    def load(self, source: Program) -> Model: ...
+    def warmup(self, target: Program, inputs: Mapping[str, Operand]) -> object: ...
+
+
 class Program(OperatorsWithGradients[Symbol]):
     """Records operator calls as steps, for `Client.run` or `save`. It needs no server.
 
     An operand is a symbolic value, a number, a `Constant`, a `Variable`, or an array, which is
-    copied into a constant. A step computes only the outputs that something uses.
+    copied into a constant. A step computes only the outputs that something uses. It prints as its
+    steps.
     """
 
     def __init__(self) -> None:
@@ -54,6 +64,7 @@ class Program(OperatorsWithGradients[Symbol]):
         self._captured_names: dict[object, str] = {}
         self._models: dict[str, Model] = {}
         self._steps: list[_Step] = []
+        self._origins: list[Origin] = []
         self._used: dict[_Key, None] = {}
         self._outputs: dict[_Key, str] = {}
         self._packed: bytes | None = None
@@ -156,18 +167,88 @@ class Program(OperatorsWithGradients[Symbol]):
         return [step[f"grad_{index}"] for index in range(len(names))]
 
     def save(
-        self, folder: str | os.PathLike[str], *, warmup: Iterable[Mapping[str, int]] = ()
+        self,
+        folder: str | os.PathLike[str],
+        *,
+        warmup: Iterable[Mapping[str, int]] = (),
+        check: _Server | None = None,
     ) -> None:
-        """Writes a model folder. Each `warmup` entry gives every named dimension a size."""
+        """Writes a model folder. Each `warmup` entry gives every named dimension a size.
+
+        `check` is a `Client`. Its server first loads the program and builds those plans, and
+        nothing is written if it refuses.
+        """
+        if check is not None and not callable(getattr(check, "__enter__", None)):
+            raise TypeError(f"check must be a Client, not {type(check).__name__}")
         if undeclared := [name for name, declared in self._inputs.items() if declared is None]:
             raise ValueError(f"a model's inputs need a dtype and a shape, but not {undeclared}")
-        write_model(Path(folder), self._as_steps(), warmup)
+        checking = None if check is None else partial(self._check, check)
+        write_model(Path(folder), self._as_steps(), warmup, checking)
+
+    def __repr__(self) -> str:
+        """A result that is not returned is called after its step, as in %3 or %3.mean."""
+        results: list[list[_Key]] = [[] for _ in self._steps]
+        for key in self._used:
+            results[key[0]].append(key)
+        lines = [
+            f"input {name}" + (f": {_type_text(**declared)}" if declared else "")
+            for name, declared in self._inputs.items()
+        ]
+        for index, (step, origin) in enumerate(zip(self._steps, self._origins, strict=True)):
+            arguments = [f"{role}={self._text(each)}" for role, each in step.inputs.items()]
+            arguments += [
+                f"{name}={self._text(each) if self._is_symbolic(each) else repr(each)}"
+                for name, each in step.attrs.items()
+                if each is not None
+            ]
+            targets = ", ".join(map(self._text, results[index]))
+            call = f"{step.op}({', '.join(arguments)})  # step {index}, {origin.line}"
+            lines.append(f"{targets} = {call}" if targets else call)
+        return "\n".join([*lines, f"return {', '.join(self._outputs.values())}".rstrip()])
+
+    def _is_symbolic(self, attribute: object) -> bool:
+        return type(attribute) is tuple or (type(attribute) is str and attribute in self._inputs)
+
+    def _text(self, operand: Any) -> str:
+        match operand:
+            case list():
+                return f"[{', '.join(map(self._text, operand))}]"
+            case (index, output):
+                usual = output == self._steps[index].usual_output
+                return self._outputs.get(operand, f"%{index}" if usual else f"%{index}.{output}")
+            case str() if operand in self._captured:
+                return self._text(self._captured[operand])
+            case Variable():
+                return f"<variable {operand.name}: {_type_text(operand.dtype, operand.shape)}>"
+            case Constant():
+                return f"<{_type_text(operand.dtype, operand.shape)}>"
+            case SparseRows():
+                return f"<rows of {operand.height}: {self._text(operand.values)}>"
+        return str(operand)
+
+    def _check(self, server: _Server, warmup: list[dict[str, int]]) -> None:
+        # A server checks for every size, but only once it holds all that the program uses.
+        if not all(port["dtype"] for port in server.load(self).outputs.values()):
+            warmup = warmup or [{}]
+        for dims in warmup:
+            specs = {
+                name: TensorSpec(port["dtype"], tuple(_size(each, dims) for each in port["shape"]))
+                for name, port in self._inputs.items()
+                if port
+            }
+            server.warmup(self, specs)
 
     def _as_steps(self) -> Steps:
-        return Steps(self._describe(), dict(self._captured), dict(self._models), self._writes)
+        captured, models = dict(self._captured), dict(self._models)
+        return Steps(self._describe(), captured, models, self._writes, origins=tuple(self._origins))
 
     def _add(self, step: _Step, writes: bool) -> Symbol:
+        inner = None
+        if step.op == RUN_MODEL:
+            model = self._models.get(step.attrs["model"])
+            inner = model._origins if model else ()
         self._steps.append(step)
+        self._origins.append(Origin(step.op, callers_line(), inner))
         self._writes |= writes
         self._packed = None
         return Symbol(self, len(self._steps) - 1)
@@ -242,6 +323,14 @@ class Program(OperatorsWithGradients[Symbol]):
             raise ValueError(f"a name cannot be empty or start with an underscore: {name!r}")
         if name in self._inputs or name in self._outputs.values():
             raise ValueError(f"the program already has a value named {name!r}")
+
+
+def _type_text(dtype: str, shape: Sequence[int | str]) -> str:
+    return f"{dtype}[{', '.join(map(str, shape))}]"
+
+
+def _size(entry: int | str, dims: Mapping[str, int]) -> int:
+    return dims.get(entry, 1) if isinstance(entry, str) else entry
 
 
 def _resident(operand: Any, whole: str | None) -> Constant | Variable:

@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from ._subscripts import read_subscript
 
-if TYPE_CHECKING:
-    from ._program import Program
-
 _Arithmetic = Callable[["Symbol", Any], "Symbol"]
+
+
+class _Recorder(Protocol):
+    """What a symbol needs of its program."""
+
+    def call(
+        self, op: str, inputs: Mapping[str, Any], attrs: Mapping[str, Any] | None = None
+    ) -> Symbol: ...
 
 
 def _both_ways(op: str) -> tuple[_Arithmetic, _Arithmetic]:
@@ -33,7 +38,7 @@ class Symbol:
     of a `Result`.
     """
 
-    _program: Program
+    _program: _Recorder
     _source: str | int  # an input's name, or a step's index
     _output: str | None = None
 
@@ -67,7 +72,9 @@ class Symbol:
         window, picks = read_subscript(key)
         result = self._program.call("slice", {"x": self}, window) if window else self
         if picks:
-            return self._program.gather(result, picks.indices, axis=picks.axis)
+            return self._program.call(
+                "gather", {"x": result, "indices": picks.indices}, {"axis": picks.axis}
+            )
         return result
 
     def __repr__(self) -> str:

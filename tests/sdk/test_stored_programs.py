@@ -109,7 +109,7 @@ def test_replicas_that_take_turns_all_come_to_hold_it(relay, server):
 def test_a_program_that_cannot_be_stored_still_runs_or_is_told_its_mistake(ks):
     with serve("--max-store-bytes", 1) as full:
         assert_array_equal(sdk.Client(full.url).run(chain(1), {"x": X}).y, X + 40)
-    with pytest.raises(sdk.InvalidRequest, match=r"^step 0 \(add\): x \[2, 4\] and y \[3\]"):
+    with pytest.raises(sdk.InvalidRequest, match=r": step 0 \(add\): x \[2, 4\] and y \[3\]"):
         ks.run(chain(ks.put(np.ones(3, np.float32))), {"x": X})
 
 
