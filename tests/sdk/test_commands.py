@@ -10,6 +10,7 @@ import sys
 import numpy as np
 import pytest
 
+import served_models
 from harness import serve
 from kernelserve.commands import bench
 from kernelserve_client import Program
@@ -68,6 +69,21 @@ def test_bench_makes_a_models_inputs_from_its_signature(run_bench, tmp_path, ran
         status, printed = run_bench(server.url, "--model lookup --dim seq=7 --requests 2")
         assert (status, printed.splitlines()[0]) == (0, "model lookup: ids int64[1, 7]")
         assert "['n', 'seq']" in run_bench(server.url, "--model lookup --dim batch=2")[1]
+
+
+def test_bench_profiles_by_layer_and_by_operator(run_bench, tmp_path):
+    served_models.save(served_models.encoder(), tmp_path / "encoder.onnx")
+    flags = "--model encoder --dim seq=7 --requests 3 --profile"
+    with serve("--models", tmp_path) as server:
+        _, printed = run_bench(server.url, flags)
+        profile = json.loads(run_bench(server.url, f"{flags} --json")[1])["profile"]
+        _, lone = run_bench(server.url, "--op relu --input x=2x3 --requests 1 --profile")
+    assert re.search(r"% +gather +1x7x8 +lookup\n.*By operator.*% +matmul +1\b", printed, re.DOTALL)
+    assert re.search(r"100.0% +relu +2x3 +relu", lone)
+    assert profile["calls"] == 3
+    by_layer, by_operator = ([e["compute_us"] for e in profile[k]] for k in ("layers", "operators"))
+    assert sum(by_operator) == pytest.approx(sum(by_layer))
+    assert by_operator == sorted(by_operator, reverse=True)
 
 
 def test_bench_counts_refusals(relay, server, run_bench):

@@ -7,8 +7,9 @@ import json
 import re
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
@@ -43,8 +44,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def build(ks: Client, args: argparse.Namespace) -> tuple[str, Callable[[], Result]]:
-    """A description and the call. Raises ValueError for flags that make no call."""
+class Workload(NamedTuple):
+    description: str
+    call: Callable[[], Result]
+    profiled: Callable[[], Result]  # the same, with names and shapes in its kernels
+
+
+def build(ks: Client, args: argparse.Namespace) -> Workload:
+    """Raises ValueError for flags that make no call."""
     generator = np.random.default_rng(0)
     given, resident = args.input, args.resident
     if not (args.op or args.model or given):
@@ -65,9 +72,18 @@ def build(ks: Client, args: argparse.Namespace) -> tuple[str, Callable[[], Resul
         inputs[name] = [*inputs.get(name, []), operand] if name == "xs" and args.op else operand
     summary = ", ".join(_summary(name, value, name in resident) for name, value in values)
     if args.model:
-        return f"model {args.model}: {summary}", partial(ks.run_model, args.model, inputs)
+        run = partial(ks.run_model, args.model, inputs)
+        return Workload(f"model {args.model}: {summary}", run, partial(run, profile=True))
     op, attrs = args.op or DEFAULT_OP, {name: _attribute(text) for name, text in args.attr}
-    return f"{op}: {summary}", partial(ks.call, op, inputs, attrs)
+    call = partial(ks.call, op, inputs, attrs)
+    return Workload(f"{op}: {summary}", call, lambda: _with_shapes(call()))
+
+
+def _with_shapes(result: Result) -> Result:
+    """A lone operator's outputs are its one step's."""
+    shapes = [np.shape(getattr(each, "values", each)) for each in result.outputs.values()]
+    result.kernels = [msgspec.structs.replace(each, shapes=shapes) for each in result.kernels]
+    return result
 
 
 def _assignment(text: str) -> tuple[str, str]:
@@ -115,12 +131,15 @@ def _model_inputs(
     if model not in signatures:
         raise ValueError(f"the server has no model {model!r}, only {list(signatures)}")
     signature = signatures[model]
-    named = {size for each in signature.values() for size in each["shape"] if isinstance(size, str)}
+    shapes = [each["shape"] or () for each in signature.values()]
+    named = {size for shape in shapes for size in shape if isinstance(size, str)}
     if not dims.keys() <= named or not all(size.isdigit() for size in dims.values()):
         raise ValueError(f"--dim takes a whole size for each of {sorted(named)}, but got {dims}")
     values = []
     for name, declared in signature.items():
         if name not in given:
+            if declared["shape"] is None:
+                raise ValueError(f"the model declares no shape for {name!r}, so give it an --input")
             shape = [
                 int(dims.get(size, 1)) if size in named else size for size in declared["shape"]
             ]

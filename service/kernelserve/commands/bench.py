@@ -17,7 +17,7 @@ import numpy as np
 
 from kernelserve_client import Client, KernelserveError, Overloaded, Result
 
-from . import _workload
+from . import _profile, _workload
 
 MAX_CALLERS = 1024
 PAUSE_WHEN_REFUSED = 0.01
@@ -37,6 +37,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--seconds", type=_seconds, default=3.0, help="per measurement (default 3)")
     parser.add_argument("--requests", type=_count, help="stop sooner, after this many requests")
+    parser.add_argument(
+        "--profile", action="store_true", help="also show the time by layer and by operator"
+    )
     parser.add_argument("--api-key", help="default: KERNELSERVE_API_KEY")
     parser.add_argument("--ca-file", help="default: KERNELSERVE_CA_FILE")
     parser.add_argument("--json", action="store_true", help="print the figures as JSON")
@@ -46,16 +49,18 @@ def run(args: argparse.Namespace) -> int:
     try:
         # Without retries, so that a refusal is counted and not hidden in a latency.
         with Client(args.url, api_key=args.api_key, ca_file=args.ca_file, retry_for=0) as ks:
-            work, call = _workload.build(ks, args)
+            work, call, profiled = _workload.build(ks, args)
             start = time.perf_counter()
             kernels = call().kernels
             report = {
                 "work": work,
                 "first_call_us": (time.perf_counter() - start) * 1e6,
-                "first_call_cache": kernels[0].cache,
-                "kernels": sorted({kernel.impl for kernel in kernels}),
+                "first_call_cache": kernels[0].cache if kernels else "unknown",
+                "kernels": sorted({name for each in kernels for name in each.impl.split("+")}),
                 "runs": [_measure(call, n, args.seconds, args.requests) for n in args.concurrency],
             }
+            if args.profile:
+                report["profile"] = _profile.measure(profiled, args.seconds, args.requests)
     except (KernelserveError, ValueError, TypeError, OSError, MemoryError) as error:
         print(f"kernelserve bench: {error}", file=sys.stderr)
         return 1
@@ -125,6 +130,7 @@ def _as_text(report: dict[str, Any]) -> str:
             "\nOn the server, medians in microseconds",
             row("callers", *PHASES),
             *(row(run["callers"], *run["server_us"].values()) for run in report["runs"]),
+            *([_profile.as_text(report["profile"])] if "profile" in report else []),
         ]
     )
 
