@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-import difflib
 from collections.abc import Collection, Iterable
+
+from .spelling import meant
 
 STATUS = {
     "unreadable": 400,
@@ -73,7 +74,7 @@ class StartupError(Exception):
 
 
 def unknown_name(code: str, kind: str, name: str, known: Iterable[str]) -> ServiceError:
-    """An error for a name that is not among `known`, which suggests the nearest one."""
+    """An error for a name that is not among `known`, which suggests one that is near."""
     names = list(known)
     name = name[:80]
     choices = f" Choose from: {', '.join(names)}." if 0 < len(names) <= 20 else ""
@@ -88,5 +89,4 @@ def check_names(code: str, kind: str, given: Iterable[str], known: Collection[st
 
 def suggestion(name: str, known: Iterable[str]) -> str:
     """A sentence to append, or nothing."""
-    nearest = difflib.get_close_matches(name[:80].lower(), list(known), n=1, cutoff=0.4)
-    return f" Did you mean {nearest[0]!r}?" if nearest else ""
+    return f" Did you mean {likely!r}?" if (likely := meant(name, known)) else ""

@@ -9,7 +9,7 @@ import pytest
 ROOT = Path(__file__).parents[2]
 # Top to bottom, as in docs/architecture.md.
 LAYERS = """__main__ cli commands server api runtime state formats passes ops lowering ir
-    messages settings errors wire bundled_sdk _native""".split()  # noqa: SIM905
+    messages settings errors spelling wire bundled_sdk _native""".split()  # noqa: SIM905
 
 
 def imports(folder, package):
