@@ -13,7 +13,7 @@ from pathlib import Path
 from benchmarks import BUILD, ROOT, report
 from benchmarks.bench import Bench, Options
 from benchmarks.server import Server
-from benchmarks.suites import SUITES
+from benchmarks.suites import CHARTED, SUITES
 from benchmarks.worker import Worker
 
 ROUNDS, QUICK_ROUNDS = 7, 3
@@ -95,12 +95,12 @@ def main() -> None:
     arguments.out.mkdir(parents=True, exist_ok=True)
     (arguments.out / "report.md").write_text(text)
 
-    if panels := {section.title: section.charted for section in sections if section.charted}:
+    if panels := [each.panel for each in sections if each.panel and each.panel.results]:
         chart = arguments.out.resolve() / README_CHART.name
         caption = f"float32, {options.threads} threads, {setting['Hardware']}"
         with Worker("chart") as painter:
             painter.call("benchmarks.chart:draw", panels, caption, chart)
-        if not (arguments.suites or arguments.quick or arguments.rows.pattern):
+        if len(panels) == len(CHARTED) and not (arguments.quick or arguments.rows.pattern):
             README_CHART.write_bytes(chart.read_bytes())
     print(f"Saved in {arguments.out}", file=sys.stderr)
 

@@ -42,6 +42,7 @@ class Contender:
 
     turn: Callable[[float], list[float]]
     processes: tuple[Process, ...] = ()
+    set_up: str = ""  # that a peer was fastest in
 
 
 def contender(timed: Timed, *processes: Process) -> Contender:
@@ -116,7 +117,7 @@ class Bench(ExitStack):
         """A peer in its fastest set-up, or None if it cannot do the job."""
         with self.alone(worker, *servers):
             best = worker.tune(variants, job, wanted, self.scaled(TRIAL_SECONDS), check)
-        return Contender(worker.sample, (worker, *servers)) if best else None
+        return Contender(worker.sample, (worker, *servers), best) if best else None
 
     def compare(
         self, row: str, contenders: Mapping[str, Contender], seconds: float, most_rounds: int = 99

@@ -9,6 +9,7 @@ from benchmarks.cases import Arrays
 
 # Relative and absolute. One rounding to bfloat16 can be out by 2**-8.
 TOLERANCES = {"float32": 1e-4, "bfloat16": 2**-7, "int8": 0.0, "int64": 0.0}
+MODEL_TOLERANCE = 2e-4  # of the largest value
 
 # Raises WrongAnswerError, given a contender's name, its answer and the right one.
 Check = Callable[[str, Any, np.ndarray], None]
@@ -70,6 +71,10 @@ def expected(op: str, arrays: Arrays, **attrs: Any) -> np.ndarray:
 
 def check(who: str, actual: Any, wanted: np.ndarray, dtype: str = "float32") -> None:
     check_within(TOLERANCES[dtype] * (1 + np.abs(wanted)), who, actual, wanted)
+
+
+def check_model(who: str, actual: Any, wanted: np.ndarray) -> None:
+    check_within(MODEL_TOLERANCE * np.abs(wanted).max(), who, actual, wanted)
 
 
 def check_within(allowed: float | np.ndarray, who: str, actual: Any, wanted: np.ndarray) -> None:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from benchmarks.timing import Series
+from benchmarks.timing import LEAST_NOISE, Ratio, Series
 
 Row = dict[str, str]
 # For each row, each contender's samples.
@@ -16,7 +16,9 @@ Results = dict[str, dict[str, Series]]
 
 LEGEND = (
     "A timing reads `median (p99, spread)`, in microseconds unless its table says otherwise. "
-    "The spread is the range of the rounds' medians as a share of the median."
+    "The spread is the range of the rounds' medians as a share of the median. A ratio is the "
+    "median of the ratios within each round. It reads `level` if it is within two standard errors "
+    f"of 1, or within {LEAST_NOISE:.0%}."
 )
 
 
@@ -29,24 +31,37 @@ class Target:
 
 
 @dataclass
+class Panel:
+    """A part of the chart."""
+
+    title: str
+    results: Results
+    as_rates: bool = False
+
+
+@dataclass
 class Section:
     title: str
     method: str
     tables: list[list[Row]]
     targets: list[Target] = field(default_factory=list)
-    charted: Results = field(default_factory=dict)
+    panel: Panel | None = None
 
 
 def at_least(measure: str, ratio: float, goal: float) -> Target:
-    return Target(measure, f"at least {goal:g}x", times(ratio), ratio >= goal)
+    return Target(measure, f"at least {goal:g}x", f"{ratio:.2f}x", ratio >= goal)
 
 
 def at_most(measure: str, ratio: float, goal: float) -> Target:
-    return Target(measure, f"at most {goal:g}x", times(ratio), ratio <= goal)
+    return Target(measure, f"at most {goal:g}x", f"{ratio:.2f}x", ratio <= goal)
+
+
+def share_at_most(measure: str, share: float, goal: float) -> Target:
+    return Target(measure, f"at most {goal:.0%}", f"{share:.1%}", share <= goal)
 
 
 def times(ratio: float) -> str:
-    return f"{ratio:.2f}x"
+    return "level" if isinstance(ratio, Ratio) and ratio.is_level else f"{ratio:.2f}x"
 
 
 def number(value: float) -> str:
@@ -58,6 +73,11 @@ def timings(series: Mapping[str, Series], unit: float = 1) -> Row:
         name: f"{number(one.median / unit)} ({number(one.p99 / unit)}, {one.spread:.0%})"
         for name, one in series.items()
     }
+
+
+def rates(series: Mapping[str, Series]) -> Row:
+    """Calls a second, from the times for each call completed."""
+    return {name: f"{number(1e6 / one.median)} ({one.spread:.0%})" for name, one in series.items()}
 
 
 def table(rows: Sequence[Row]) -> str:
@@ -80,11 +100,11 @@ def markdown(setting: Row, sections: Sequence[Section]) -> str:
     ]
     facts = [{"Setting": name, "Value": value} for name, value in setting.items()]
     blocks = ["## Setting", table(facts), _wrap(LEGEND)]
-    if targets:
-        blocks += ["## Targets", table(targets)]
     for section in sections:
         blocks += [f"## {section.title}", _wrap(section.method)]
         blocks += [table(rows) for rows in section.tables if rows]
+    if targets:
+        blocks += ["## Targets", table(targets)]
     return "\n\n".join(blocks) + "\n"
 
 

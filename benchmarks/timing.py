@@ -1,9 +1,11 @@
 """Taking samples, and summing them up. All times are in microseconds."""
 
+import math
+import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -12,6 +14,8 @@ Timed = Callable[[], tuple[float, Any]]
 
 WARM_UP_SHARE = 0.25
 FEWEST_CALLS = 2
+# Two copies of one server differ by about this much, however steady their rounds are.
+LEAST_NOISE = 0.03
 
 
 def stopwatch(call: Callable[[], Any]) -> Timed:
@@ -56,6 +60,24 @@ def _repeat(timed: Timed, seconds: float, fewest: int) -> list[float]:
     return times
 
 
+class Ratio(float):
+    """A ratio of times, with the standard error of its logarithm."""
+
+    def __new__(cls, value: float, error: float = 0) -> Self:
+        ratio = super().__new__(cls, value)
+        ratio.error = error
+        return ratio
+
+    @property
+    def is_level(self) -> bool:
+        return abs(math.log(self)) <= max(2 * self.error, LEAST_NOISE)
+
+
+def geometric_mean(ratios: Collection[Ratio]) -> Ratio:
+    error = math.hypot(*(ratio.error for ratio in ratios)) / len(ratios)
+    return Ratio(statistics.geometric_mean(ratios), error)
+
+
 @dataclass
 class Series:
     """One contender's samples, round by round."""
@@ -77,4 +99,16 @@ class Series:
     @property
     def spread(self) -> float:
         """The range of the rounds' medians, as a share of the median."""
-        return float(np.ptp([np.median(samples) for samples in self.rounds])) / self.median
+        return float(np.ptp(self._medians)) / self.median
+
+    def over(self, other: Self) -> Ratio:
+        """This time over the other: the median of the ratios within each round."""
+        logs = np.log(self._medians / other._medians)
+        middle = np.median(logs)
+        # The median's standard error, from a deviation that one disturbed round does not move.
+        error = 1.253 * 1.483 * np.median(np.abs(logs - middle)) / math.sqrt(len(logs))
+        return Ratio(math.exp(middle), float(error))
+
+    @property
+    def _medians(self) -> np.ndarray:
+        return np.array([np.median(samples) for samples in self.rounds])

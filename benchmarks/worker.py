@@ -19,7 +19,8 @@ from benchmarks.timing import Timed, paused, sample
 # The ways in which a peer can be set up for one job. None at all means that it lacks the operator.
 Variants = dict[str, Callable[[], Timed]]
 
-TRIALS = 2  # of each variant, so that one burst of noise cannot cost a peer its best set-up
+# So many get a second trial, so that one burst of noise cannot cost a peer its best set-up.
+FINALISTS = 4
 
 
 class Worker(Process):
@@ -81,7 +82,8 @@ class _FarEnd:
 
         if not variants:
             return None
-        _, best = min((trial(name), name) for _ in range(TRIALS) for name in variants)
+        first = sorted((trial(name), name) for name in variants)[:FINALISTS]
+        _, best = min(*first, *((trial(name), name) for _, name in first))
         self._fastest = variants[best]()
         return best
 

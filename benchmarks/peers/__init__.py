@@ -29,3 +29,16 @@ class ModelJob:
     model: Path
     inputs: Arrays
     threads: int
+
+
+@dataclass
+class CrowdJob:
+    """What a peer needs to answer many callers of a model, who each send a batch of one."""
+
+    name: str
+    model: Path
+    requests: list[Arrays]
+    shapes: list[tuple[int, ...]]  # of their answers
+    threads: int
+    callers: int
+    batch_sizes: tuple[int, ...]

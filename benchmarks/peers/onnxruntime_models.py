@@ -9,7 +9,7 @@ from onnxruntime import InferenceSession
 from onnxruntime.transformers.optimizer import optimize_model
 
 from benchmarks.cases import Arrays
-from benchmarks.peers import ModelJob
+from benchmarks.peers import CrowdJob, ModelJob, streams
 from benchmarks.peers.onnxruntime import KERNEL_THREADING, open_session
 from benchmarks.timing import Timed, stopwatch
 from benchmarks.worker import Variants
@@ -19,7 +19,12 @@ OPTIMISED = {"minilm": (12, 384)}
 
 
 def answer(job: ModelJob) -> np.ndarray:
-    return _run(_open(job, "exported, spinning"), job.inputs)
+    return answers(job, [job.inputs])[0]
+
+
+def answers(job: ModelJob, requests: list[Arrays]) -> list[np.ndarray]:
+    session = _open(job, "exported, spinning")
+    return [_run(session, inputs) for inputs in requests]
 
 
 def variants(job: ModelJob) -> Variants:
@@ -29,6 +34,17 @@ def variants(job: ModelJob) -> Variants:
     forms = ["exported", "optimised"] if job.name in OPTIMISED else ["exported"]
     names = [f"{form}, {threading}" for form in forms for threading in KERNEL_THREADING]
     return {name: partial(warm, name) for name in names}
+
+
+def crowd_variants(job: CrowdJob) -> Variants:
+    def open_streams(model: Path, count: int, _: list[Arrays]) -> list[streams.Run]:
+        """The streams share one session, and so one copy of the weights."""
+        return [partial(_run, open_session(model, job.threads // count, "spinning"))] * count
+
+    found = streams.variants(job, partial(open_streams, job.model))
+    if job.name in OPTIMISED:
+        found |= streams.variants(job, partial(open_streams, _optimised(job)), "optimised, ")
+    return found
 
 
 def stream(job: ModelJob, variant: str, requests: list[Arrays]) -> list[tuple[float, np.ndarray]]:
@@ -49,7 +65,7 @@ def _open(job: ModelJob, variant: str) -> InferenceSession:
     )
 
 
-def _optimised(job: ModelJob) -> Path:
+def _optimised(job: ModelJob | CrowdJob) -> Path:
     optimised = Path(sys.prefix, f"{job.name}.onnx")  # made again whenever the environment is
     if not optimised.exists():
         unfinished = optimised.with_suffix(".part.onnx")

@@ -8,10 +8,13 @@ from benchmarks.suites import (
     batching,
     bfloat16,
     broadcast,
+    callers,
     cold,
     kernels,
     memory,
     models,
+    overtaking,
+    padding,
     ragged,
     regression,
     roundtrip,
@@ -19,11 +22,14 @@ from benchmarks.suites import (
 )
 
 SUITES: dict[str, Callable[[Bench], Section | None]] = {
+    "models": models.run,
+    "callers": callers.run,
+    "overtaking": overtaking.run,
+    "padding": padding.run,
     "roundtrip": roundtrip.run,
     "regression": regression.run,
     "kernels": kernels.run,
     "ragged": ragged.run,
-    "models": models.run,
     "batching": batching.run,
     "sparse": sparse.run,
     "memory": memory.run,
@@ -31,3 +37,4 @@ SUITES: dict[str, Callable[[Bench], Section | None]] = {
     "bfloat16": bfloat16.run,
     "cold": cold.run,
 }
+CHARTED = "models", "callers", "padding", "roundtrip"

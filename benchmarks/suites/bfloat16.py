@@ -30,7 +30,7 @@ def run(bench: Bench) -> Section | None:
                 for dtype in ("float32", "bfloat16")
             }
             series = bench.compare(name, contenders, TURN_SECONDS)
-            ratio = series["bfloat16"].median / series["float32"].median
+            ratio = series["bfloat16"].over(series["float32"])
             path = "native" if native else "widened"
             rows.append({"Product": name, "Path": path, **timings(series), "Ratio": times(ratio)})
             if not native:

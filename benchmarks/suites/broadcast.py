@@ -38,7 +38,7 @@ def run(bench: Bench) -> Section | None:
         }
         series = bench.compare(f"{pattern} {dtype}", contenders, TURN_SECONDS, ROUNDS)
         broadcast, same = (one.median for one in series.values())
-        ratio = broadcast / same
+        ratio = series["broadcast"].over(series["same shape"])
         row = rows.setdefault(pattern, {"Pattern": pattern, "x, y": f"{_shape(x)} {_shape(y)}"})
         row[dtype] = f"{times(ratio)} ({number(broadcast)}, {number(same)})"
         worst[dtype] = max(worst.get(dtype, (0, "")), (ratio, pattern))

@@ -38,7 +38,7 @@ def run(bench: Bench) -> Section | None:
         {
             "Workload": name,
             **timings({"Cold": cold, "Warm": warm}),
-            "Ratio": times(cold.median / warm.median),
+            "Ratio": times(cold.over(warm)),
             "Preparing": number(preparing.median),
         }
         for name, (cold, preparing, warm) in results.items()

@@ -1,18 +1,27 @@
 """Real ONNX models: their round trips against the peers in process, and what MiniLM costs."""
 
-import statistics
 from functools import partial
 
 import numpy as np
 
 from benchmarks import reference
 from benchmarks.bench import OURS, Bench, Contender, contender
-from benchmarks.cases import SHAPES, Arrays
+from benchmarks.cases import SHAPES
 from benchmarks.models import MODELS, Model
 from benchmarks.peers import ModelJob
-from benchmarks.report import Row, Section, Target, at_least, at_most, times, timings
-from benchmarks.server import Server
-from benchmarks.timing import Timed, stopwatch
+from benchmarks.report import (
+    Panel,
+    Results,
+    Row,
+    Section,
+    Target,
+    at_least,
+    at_most,
+    times,
+    timings,
+)
+from benchmarks.timing import geometric_mean, stopwatch
+from benchmarks.whole_models import ONNXRUNTIME, OPENVINO, PEER, VARIANTS, job_of, round_trip, speed
 from benchmarks.worker import Worker
 
 SIZES = SHAPES["models"]
@@ -25,11 +34,7 @@ METHOD = """
     that of a server with no model. Loading is the time from starting a server to its first answer,
     less that of a server with no model, against the creation of a session.
 """
-ONNXRUNTIME, OPENVINO = "ONNX Runtime", "OpenVINO"
-PEER = "benchmarks.peers.onnxruntime_models"
-VARIANTS = {ONNXRUNTIME: f"{PEER}:variants", OPENVINO: "benchmarks.peers.openvino:model_variants"}
 MINILM = MODELS["minilm"]
-TOLERANCE = 2e-4  # of the largest value
 TURN_SECONDS = 0.3
 MOST_ROUNDS, MOST_NEW_SERVERS = 5, 3
 MILLISECOND, MIB = 1000, 1 << 20
@@ -44,21 +49,25 @@ def run(bench: Bench) -> Section | None:
     if not models and not measures:
         return None
     peer = bench.worker("onnxruntime", "onnxruntime")
-    findings = [_round_trips(bench, peer, models)] if models else []
+    panel = Panel("One caller of a model, against engines in process", {})
+    findings = [_round_trips(bench, peer, models, panel.results)] if models else []
     findings += [measure(bench, peer) for measure in measures]
     tables = [table for tables, _ in findings for table in tables]
-    return Section("ONNX models", METHOD, tables, [t for _, targets in findings for t in targets])
+    targets = [target for _, targets in findings for target in targets]
+    return Section("ONNX models", METHOD, tables, targets, panel)
 
 
-def _round_trips(bench: Bench, onnxruntime: Worker, models: list[Model]) -> Finding:
+def _round_trips(
+    bench: Bench, onnxruntime: Worker, models: list[Model], charted: Results
+) -> Finding:
     both = {ONNXRUNTIME: onnxruntime, OPENVINO: bench.worker("openvino", "openvino")}
     rows, speeds = [], {}
     for model in models:
-        job = _job(bench, model)
+        job = job_of(bench, model)
         wanted, check = _expected(bench, onnxruntime, model)
         peers = {ONNXRUNTIME: onnxruntime} if model.quantised_from else both
         server = bench.serve("--models", job.model.parent)
-        timed = _call(server, model, job.inputs)
+        timed = round_trip(server, model.name, job.inputs)
         for _ in range(2):  # cold and warm
             check(model.name, timed()[1], wanted)
         contenders = {OURS: contender(timed, server)}
@@ -67,15 +76,15 @@ def _round_trips(bench: Bench, onnxruntime: Worker, models: list[Model]) -> Find
         series = bench.compare(model.name, contenders, TURN_SECONDS, MOST_ROUNDS)
         server.stop()
 
-        speed = min(series[name].median for name in peers) / series[OURS].median
         shape = "x".join(map(str, next(iter(job.inputs.values())).shape))
+        charted[f"{model.name}, {shape}"] = series
         cells = timings(series, MILLISECOND)
-        rows.append({"Model": model.name, "Input": shape, **cells, "Speed": times(speed)})
+        rows.append({"Model": model.name, "Input": shape, **cells, "Speed": times(speed(series))})
         if not model.quantised_from:
-            speeds[model.name] = speed
+            speeds[model.name] = speed(series)
     if not speeds:
         return [rows], []
-    mean, slowest = statistics.geometric_mean(speeds.values()), min(speeds, key=speeds.__getitem__)
+    mean, slowest = geometric_mean(speeds.values()), min(speeds, key=speeds.__getitem__)
     return [rows], [
         at_least("Models: speed against the faster peer in process, geometric mean", mean, 0.95),
         at_least(f"Models: the slowest, {slowest}", speeds[slowest], 0.8),
@@ -83,7 +92,7 @@ def _round_trips(bench: Bench, onnxruntime: Worker, models: list[Model]) -> Find
 
 
 def _new_lengths(bench: Bench, peer: Worker) -> Finding:
-    job = _job(bench, MINILM)
+    job = job_of(bench, MINILM)
     shortest, longest = SIZES["lengths"]
     unseen = np.setdiff1d(range(shortest, longest + 1), job.inputs["input_ids"].shape[1])
     lengths = np.random.default_rng(0).choice(unseen, SIZES["requests"], replace=False)
@@ -99,8 +108,8 @@ def _new_lengths(bench: Bench, peer: Worker) -> Finding:
 
     def ours(_: float) -> list[float]:
         with bench.new_server("--models", job.model.parent) as server:
-            _call(server, MINILM, job.inputs)()
-            calls = [_call(server, MINILM, inputs)() for inputs in requests]
+            round_trip(server, MINILM.name, job.inputs)()
+            calls = [round_trip(server, MINILM.name, inputs)() for inputs in requests]
             resident.append(server.memory())
         return record(OURS, calls)
 
@@ -130,14 +139,14 @@ def _memory(bench: Bench, job: ModelJob, resident: int) -> tuple[Row, Target]:
 
 
 def _loading(bench: Bench, peer: Worker) -> Finding:
-    job = _job(bench, MINILM)
+    job = job_of(bench, MINILM)
     wanted, check = _expected(bench, peer, MINILM)
 
     def ours(_: float) -> list[float]:
         without, empty = stopwatch(bench.serve)()
         empty.stop()
         with_model, server = stopwatch(partial(bench.serve, "--models", job.model.parent))()
-        first_call, answer = _call(server, MINILM, job.inputs)()
+        first_call, answer = round_trip(server, MINILM.name, job.inputs)()
         server.stop()
         check("loading", answer, wanted)
         return [with_model + first_call - without]
@@ -147,28 +156,16 @@ def _loading(bench: Bench, peer: Worker) -> Finding:
 
     contenders = {OURS: Contender(ours), ONNXRUNTIME: Contender(theirs, (peer,))}
     series = bench.compare("loading", contenders, 0, MOST_ROUNDS)
-    ratio = series[OURS].median / series[ONNXRUNTIME].median
+    ratio = series[OURS].over(series[ONNXRUNTIME])
     row = {"Measure": "Loading", **timings(series, MILLISECOND), "Ratio": times(ratio)}
     return [[row]], [at_most("MiniLM: loading, against ONNX Runtime's session creation", ratio, 5)]
 
 
-def _job(bench: Bench, model: Model) -> ModelJob:
-    return ModelJob(model.name, model.file(), model.samples()[0], bench.options.threads)
-
-
 def _expected(bench: Bench, peer: Worker, model: Model) -> tuple[np.ndarray, reference.Check]:
     """ONNX Runtime's answer in float32, and how to hold a contender's against it."""
-    theirs = peer.call(f"{PEER}:answer", _job(bench, model))
+    theirs = peer.call(f"{PEER}:answer", job_of(bench, model))
     if not model.quantised_from:
-        return theirs, partial(reference.check_within, TOLERANCE * np.abs(theirs).max())
-    exact = peer.call(f"{PEER}:answer", _job(bench, MODELS[model.quantised_from]))
+        return theirs, reference.check_model
+    exact = peer.call(f"{PEER}:answer", job_of(bench, MODELS[model.quantised_from]))
     # The largest error is a matter of luck. tests/models holds the typical one to a tight bound.
     return exact, partial(reference.check_within, 3 * np.abs(theirs - exact).max())
-
-
-def _call(server: Server, model: Model, inputs: Arrays) -> Timed:
-    def call() -> np.ndarray:
-        (output,) = server.client.run_model(model.name, inputs).outputs.values()
-        return output
-
-    return stopwatch(call)

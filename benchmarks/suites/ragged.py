@@ -33,7 +33,7 @@ def run(bench: Bench) -> Section | None:
             "Even": _contender(server, arrays, even),
         }
         series = bench.compare(case.name, contenders, TURN_SECONDS)
-        ratio = series["Ragged"].median / series["Even"].median
+        ratio = series["Ragged"].over(series["Even"])
         rows.append({"Steps and width": case.name, **timings(series), "Ratio": times(ratio)})
         targets.append(at_most("Ragged LSTM: time against an even batch", ratio, 1.25))
     return Section("Ragged LSTM", METHOD, [rows], targets)

@@ -2,21 +2,17 @@
 
 import sys
 from pathlib import Path
-from statistics import geometric_mean, median
-
-import numpy as np
 
 from benchmarks import environments, reference
 from benchmarks.bench import Bench
 from benchmarks.report import Results, Section, at_most, times, timings
 from benchmarks.server import Server
-from benchmarks.timing import Series
+from benchmarks.timing import Series, geometric_mean
 from benchmarks.worker import Worker
 
 METHOD = """
     The round-trip workloads, with the current server and SDK and with those of {baseline}. The
-    control is a second copy of the current ones, so its ratio shows the noise. A ratio divides the
-    current time by the other's within each of many short rounds, and is the median of those.
+    control is a second copy of the current ones, so its ratio shows the noise.
 """
 CURRENT, BASELINE, CONTROL = "Current", "Baseline", "Control"
 TURN_SECONDS = 0.03
@@ -49,15 +45,10 @@ def run(bench: Bench) -> Section | None:
     return _section(results, bench.options.baseline)
 
 
-def _ratio(ours: Series, theirs: Series) -> float:
-    rounds = zip(ours.rounds, theirs.rounds, strict=True)
-    return median(float(np.median(a) / np.median(b)) for a, b in rounds)
-
-
 def _section(results: Results, baseline: str) -> Section:
     columns = {name: f"{CURRENT} / {name.lower()}" for name in (BASELINE, CONTROL)}
     ratios = {
-        column: {row: _ratio(series[CURRENT], series[name]) for row, series in results.items()}
+        column: {row: series[CURRENT].over(series[name]) for row, series in results.items()}
         for name, column in columns.items()
     }
     means = {column: geometric_mean(by_row.values()) for column, by_row in ratios.items()}

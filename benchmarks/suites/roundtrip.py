@@ -1,15 +1,14 @@
 """One caller's round trip, against three other servers with ONNX Runtime inside."""
 
 from dataclasses import dataclass, replace
-from statistics import geometric_mean
 from typing import Any
 
 from benchmarks import environments, reference
 from benchmarks.bench import OURS, Bench, checked
 from benchmarks.cases import Case
 from benchmarks.processes import Process, free_port
-from benchmarks.report import Results, Section, at_least, times, timings
-from benchmarks.timing import Timed, stopwatch
+from benchmarks.report import Panel, Results, Section, at_least, times, timings
+from benchmarks.timing import Timed, geometric_mean, stopwatch
 from benchmarks.worker import Worker
 from kernelserve_client import Client
 
@@ -88,7 +87,7 @@ def _round_trip(client: Client, case: Case, inputs: dict[str, Any]) -> Timed:
 
 def _section(results: Results) -> Section:
     ratios = {
-        name: {row: series[name].median / series[OURS].median for row, series in results.items()}
+        name: {row: series[name].over(series[OURS]) for row, series in results.items()}
         for name in [*PEERS, UNIX_SOCKET]
     }
     means = {name: geometric_mean(by_row.values()) for name, by_row in ratios.items()}
@@ -106,4 +105,5 @@ def _section(results: Results) -> Section:
     worst, row, name = min((ratios[name][row], row, name) for name in PEERS for row in results)
     targets.append(at_least(f"Round trip: the closest workload, {row} against {name}", worst, 1))
     over_tcp = {row: {n: series[n] for n in [OURS, *PEERS]} for row, series in results.items()}
-    return Section("Round trip over HTTP", METHOD, [time_rows, ratio_rows], targets, over_tcp)
+    panel = Panel("One operator, against other servers", over_tcp)
+    return Section("Round trip over HTTP", METHOD, [time_rows, ratio_rows], targets, panel)

@@ -63,8 +63,8 @@ def run(bench: Bench) -> Section | None:
         ours, numpy = OPERATORS[op]
         contenders = {dtype: ours(server, gradient, dtype) for dtype in DTYPES}
         series = bench.compare(op, contenders | {"NumPy": numpy(gradient)}, TURN_SECONDS)
-        speed = series["NumPy"].median / series["float32"].median
-        narrow = series["float32"].median / series["bfloat16"].median
+        speed = series["NumPy"].over(series["float32"])
+        narrow = series["float32"].over(series["bfloat16"])
         rows.append({"Operator": op, **timings(series), "Speed against NumPy": times(speed)})
         targets += [
             at_least(f"Sparse {op}: speed against `ufunc.at`", speed, 5),
