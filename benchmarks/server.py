@@ -1,7 +1,9 @@
 """A real `kernelserve serve` on loopback, and timed calls to it."""
 
+import http.client
 import sys
 from collections.abc import Mapping
+from contextlib import closing
 from typing import Any
 
 from benchmarks import LOOPBACK
@@ -38,6 +40,12 @@ class Server(Process):
     def __exit__(self, *_: object) -> None:
         self.client.close()
         super().__exit__()
+
+    def reload(self) -> None:
+        with closing(http.client.HTTPConnection(LOOPBACK, self.port, timeout=60)) as connection:
+            connection.request("POST", "/v1/reload")
+            if connection.getresponse().status != http.client.OK:
+                raise self.failure("did not reload")
 
     def resident(self, arrays: Arrays, names: Any = None) -> dict[str, Any]:
         """The arrays, with those in `names` (by default all) replaced by constants."""

@@ -7,9 +7,14 @@ import sys
 import time
 
 from benchmarks.report import table
-from benchmarks.soak import Finding, overload, restart, shapes
+from benchmarks.soak import Finding, mixed, overload, restart, shapes
 
-TRIALS = {"shapes": shapes.run, "overload": overload.run, "restart": restart.run}
+TRIALS = {
+    "shapes": shapes.run,
+    "overload": overload.run,
+    "restart": restart.run,
+    "mixed": mixed.run,
+}
 LONGEST_TRIAL_SECONDS = 600
 
 

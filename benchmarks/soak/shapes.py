@@ -4,7 +4,6 @@ import asyncio
 import random
 from collections.abc import Iterator
 from itertools import cycle, islice
-from statistics import median
 
 import numpy as np
 
@@ -12,14 +11,13 @@ from benchmarks import reference
 from benchmarks.cases import Case
 from benchmarks.server import Server
 from benchmarks.soak import CALLERS, Finding
+from benchmarks.soak.memory import MIB, level
 from benchmarks.soak.tally import RIGHT, Tally
 from kernelserve_client import AsyncClient, Constant
 
 SHAPES, QUICK_SHAPES = 20_000, 3000
 QUICK_CACHE_ENTRIES = 256
 READINGS = 40
-ALLOWED_GROWTH = 1.05
-MIB = 1 << 20
 
 # Resident weights come in few shapes, as a model's do, so the store is level early on.
 PRODUCT_WEIGHTS = [(17, 33), (64, 64), (96, 200), (256, 31), (300, 128)]
@@ -66,23 +64,12 @@ async def run(quick: bool) -> list[Finding]:
             f"after {cache['misses']:,} misses and {cache['evictions']:,} evictions",
             bounded and cache["evictions"] > 0,
         ),
-        _level([memory for memory, evictions in readings if evictions]),
+        level([memory for memory, evictions in readings if evictions], "once the cache is full"),
     ]
 
 
 def _values(constants: dict[str, Constant]) -> dict[str, np.ndarray]:
     return {name: np.asarray(constant) for name, constant in constants.items()}
-
-
-def _level(readings: list[int]) -> Finding:
-    """Compares the first and the last quarter of the readings taken with a full cache."""
-    requirement = f"Memory grows by at most {ALLOWED_GROWTH - 1:.0%} once the cache is full"
-    quarter = len(readings) // 4
-    if not quarter:
-        return Finding(requirement, "the cache filled too late to tell", False)
-    early, late = median(readings[:quarter]), median(readings[-quarter:])
-    found = f"{early / MIB:.0f} MiB, then {late / MIB:.0f} MiB; {max(readings) / MIB:.0f} at most"
-    return Finding(requirement, found, late <= early * ALLOWED_GROWTH)
 
 
 def _distinct_cases() -> Iterator[Case]:

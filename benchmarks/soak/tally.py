@@ -2,6 +2,7 @@
 
 import sys
 from collections import Counter
+from collections.abc import Awaitable
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from benchmarks import reference
 from benchmarks.cases import Case
 from kernelserve_client import AsyncClient, KernelserveError
 
-RIGHT, WRONG, REFUSED = "right", "wrong", "refused with 429"
+RIGHT, WRONG, REFUSED, CANCELLED = "right", "wrong", "refused with 429", "cancelled"
 MOST_COMPLAINTS = 10
 
 
@@ -18,16 +19,25 @@ class Tally(Counter[str]):
     async def call(
         self, client: AsyncClient, case: Case, inputs: dict[str, Any], wanted: np.ndarray
     ) -> None:
-        try:
+        async def checked() -> None:
             result = await client.call(case.op, inputs, case.attrs, [case.output])
             reference.check(case.name, result[case.output], wanted, case.dtype)
+
+        await self.count(checked())
+
+    async def count(self, call: Awaitable[None]) -> None:
+        """`call` checks its own answer."""
+        try:
+            await call
         except reference.WrongAnswerError as error:
             self._complain(WRONG, str(error))
         except KernelserveError as error:
             if error.status == 429:
                 self[REFUSED] += 1
             else:
-                self._complain(f"failed with {error.status or 'no reply'}", f"{case.name}: {error}")
+                self._complain(f"failed with {error.status or 'no reply'}", str(error))
+        except TimeoutError:
+            self[CANCELLED] += 1
         else:
             self[RIGHT] += 1
 
