@@ -97,7 +97,7 @@ def main() -> None:
 
     if panels := [each.panel for each in sections if each.panel and each.panel.results]:
         chart = arguments.out.resolve() / README_CHART.name
-        caption = f"float32, {options.threads} threads, {setting['Hardware']}"
+        caption = f"float32 unless named, {options.threads} threads, {setting['Hardware']}"
         with Worker("chart") as painter:
             painter.call("benchmarks.chart:draw", panels, caption, chart)
         if len(panels) == len(CHARTED) and not (arguments.quick or arguments.rows.pattern):

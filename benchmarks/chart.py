@@ -1,5 +1,6 @@
 """Draws the README's chart. It runs in the environment that has Matplotlib."""
 
+import textwrap
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from benchmarks.timing import Series
 OUR_COLOURS = ["#0b6e99", "#74b9d8"]
 PEER_COLOURS = ["#e08e45", "#7d8b92", "#8d6cab"]
 GROUP_HEIGHT = 0.8
+LABEL_WIDTH = 14  # characters
 # In inches.
 COLUMN_WIDTH, BAR_HEIGHT, PANEL_MARGINS = 6, 0.19, 0.9
 
@@ -65,7 +67,7 @@ def _draw_panel(axes: Axes, panel: Panel) -> None:
         ]
         weight = "bold" if name in ours else "normal"
         axes.bar_label(bars, labels, padding=3, fontsize=8, fontweight=weight)
-    axes.set_yticks(range(len(results)), [row.replace(", ", "\n") for row in panel.results])
+    axes.set_yticks(range(len(results)), [textwrap.fill(row, LABEL_WIDTH) for row in panel.results])
     axes.set_ylim(len(results) - 0.5, -0.5)
     axes.set_xticks([0, 1], ["0", "1x"])
     axes.margins(x=0.35)

@@ -101,21 +101,27 @@ def _turn(
     long: Call, short: Mapping[str, Call], waits: dict[str, list[float]], seconds: float
 ) -> list[float]:
     """The time for each long call completed. The short calls' times are added to `waits`."""
-    start = time.perf_counter()
+    start, unsent = time.perf_counter(), set(short)
 
     def long_caller() -> tuple[list[np.ndarray], float]:
         answers = [long.timed()[1]]
-        while time.perf_counter() < start + seconds:
+        while time.perf_counter() < start + seconds or unsent:
             answers.append(long.timed()[1])
         return answers, time.perf_counter()
 
     with ThreadPoolExecutor(LONG_CALLERS) as pool:
         callers = [pool.submit(long_caller) for _ in range(LONG_CALLERS)]
-        for name, call in cycle(short.items()):
-            time.sleep(random.uniform(0, 2 * PAUSE_SECONDS))
-            if all(caller.done() for caller in callers):
-                break
-            waits[name].append(call.checked())
+        try:
+            for name, call in cycle(short.items()):
+                time.sleep(random.uniform(0, 2 * PAUSE_SECONDS))
+                if not (busy := sum(not caller.done() for caller in callers)):
+                    break
+                took = call.checked()
+                unsent.discard(name)
+                if busy == LONG_CALLERS:
+                    waits[name].append(took)
+        finally:
+            unsent.clear()
     answers = [answer for caller in callers for answer in caller.result()[0]]
     for answer in answers:
         check_model("overtaking", answer, long.wanted)
