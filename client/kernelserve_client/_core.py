@@ -24,11 +24,12 @@ from ._operands import Operand
 from ._origins import Origin, naming_lines
 from ._program import Program
 from ._residents import Constant, Variable
-from ._results import Result, read_resident
+from ._results import Result
+from ._snapshots import read_one, read_together
 from ._stored import run_program
 from ._transport import Request, Transport
 from ._values import CONSTANT_PREFIX
-from ._waits import Waiting
+from ._waits import Waiting, run_blocking
 from ._wire import pack, unpack
 
 DEFAULT_URL = "http://127.0.0.1:8000"
@@ -227,6 +228,11 @@ class Core(OperatorsWithGradients[R]):
         return self._ask(Request("GET", "/v1/models"), "models")
 
     @_operation
+    def reload(self) -> Waiting[dict[str, list[str]]]:
+        """Has the server read its models again. Gives the names `loaded` and `removed`."""
+        return self._ask(Request("POST", "/v1/reload", []))
+
+    @_operation
     def cache(self) -> Waiting[dict[str, int]]:
         """The plan cache's size, hits, misses and evictions."""
         return self._ask(Request("GET", "/v1/cache"))
@@ -238,16 +244,12 @@ class Core(OperatorsWithGradients[R]):
 
     @_operation
     def _read(self, variable: Variable) -> Waiting[NDArray[Any]]:
-        name = variable.name
-        body = yield from self._send(Request("GET", path_of("tensors", name), None, STATE))
-        array, stamps = read(read_resident, body)
-        epoch, version = stamps[name].epoch, stamps[name].version
-        if epoch != variable.epoch:
-            message = f"variable {name!r} was restored or created anew, and is at version {version}"
-            details = {"name": name, "epoch": epoch, "version": version}
-            raise refusal(409, {"code": "epoch_mismatch", "message": message, **details})
-        variable._note(stamps)
+        array, _ = yield from read_one(self._transport, variable)
         return array
+
+    def _read_together(self, variables: Sequence[Variable]) -> list[NDArray[Any]]:
+        """It blocks for either client, as does `Program.save`, which it serves."""
+        return run_blocking(read_together(self._transport, variables))
 
     @_operation
     def _assign(self, variable: Variable, value: Any) -> Waiting[None]:

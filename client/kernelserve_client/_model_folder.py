@@ -13,10 +13,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from safetensors.numpy import save_file
 
 from ._models import RUN_MODEL, Model, OnnxFiles, Steps
-from ._residents import Constant
+from ._residents import Variable
+from ._results import SparseRows
 from ._values import CONSTANT_PREFIX
 
 PROGRAM_FILE, WEIGHTS_FILE, ONNX_FILE = "model.json", "weights.safetensors", "model.onnx"
@@ -37,13 +39,13 @@ def write_model(
     _check_self_contained(program)
     if check:
         check(sizes)
+    weights = _weights(program)
 
     folder.mkdir(parents=True, exist_ok=True)
     # Every file is whole before any replaces an earlier model's, and model.json goes last.
     with tempfile.TemporaryDirectory(dir=folder, prefix=".saving-") as name:
         scratch = Path(name)
         _write_program(scratch, program, {"warmup": sizes})
-        weights = {name: np.asarray(weight) for name, weight in program.constants.items()}
         save_file(weights, scratch / WEIGHTS_FILE)
         # safetensors makes its file private, but a server often runs as another user.
         shutil.copymode(scratch / PROGRAM_FILE, scratch / WEIGHTS_FILE)
@@ -58,12 +60,23 @@ def write_model(
             shutil.rmtree(part)
 
 
+def _weights(program: Steps) -> dict[str, NDArray[Any]]:
+    """Its constants, and its variables' present values."""
+    weights = {name: np.asarray(weight) for name, weight in program.constants.items()}
+    if variables := {n: each for n, each in program.captured.items() if type(each) is Variable}:
+        client = next(iter(variables.values()))._client
+        weights |= zip(variables, client._read_together([*variables.values()]), strict=True)
+    return weights
+
+
 def _check_self_contained(program: Steps) -> None:
     for value in program.captured.values():
-        if not isinstance(value, Constant):
+        if isinstance(value, SparseRows):
+            raise ValueError(f"a model's weights are dense, but this program uses {value!r}")
+        if isinstance(value, Variable) and program.writes:
             raise ValueError(
-                f"a model's weights are dense and constant, but this program uses {value!r}. "
-                "To keep a variable's value, write the program with variable.read()."
+                "a saved model's weights are constant, but this program has update steps. "
+                "Write its forward steps in another Program, and save that."
             )
     for step in program.description["steps"]:
         if step["op"] == RUN_MODEL and (name := step["attrs"]["model"]) not in program.models:
@@ -92,7 +105,11 @@ def _write_program(folder: Path, program: Steps, fields: Mapping[str, Any]) -> N
 def _write_part(folder: Path, source: OnnxFiles | Steps) -> None:
     folder.mkdir(parents=True)
     if isinstance(source, Steps):  # The program that runs it holds its weights, and passes them.
-        weights = {n: {"dtype": c.dtype, "shape": c.shape} for n, c in source.constants.items()}
+        weights = {
+            name: {"dtype": each.dtype, "shape": each.shape}
+            for name, each in source.captured.items()
+            if not isinstance(each, SparseRows)
+        }
         _write_program(folder, source, {"signature": source.description["signature"] | weights})
         return
     for location, data in {**source.external_data, ONNX_FILE: source.onnx}.items():

@@ -173,10 +173,10 @@ class Program(OperatorsWithGradients[Symbol]):
         warmup: Iterable[Mapping[str, int]] = (),
         check: _Server | None = None,
     ) -> None:
-        """Writes a model folder. Each `warmup` entry gives every named dimension a size.
+        """Writes a model folder, in which each variable is a constant with its present value.
 
-        `check` is a `Client`. Its server first loads the program and builds those plans, and
-        nothing is written if it refuses.
+        Each `warmup` entry gives every named dimension a size. `check` is a `Client`. Its server
+        first loads the program and builds those plans, and nothing is written if it refuses.
         """
         if check is not None and not callable(getattr(check, "__enter__", None)):
             raise TypeError(f"check must be a Client, not {type(check).__name__}")

@@ -107,7 +107,7 @@ def test_whatever_runs_is_saved_and_served_with_the_same_results(ks, tmp_path):
         assert_array_equal(served[name], expected, strict=True)
 
 
-def test_a_program_that_is_no_model_leaves_the_folder_alone(ks, name, tmp_path):
+def test_a_program_that_is_no_model_leaves_the_folder_alone(tmp_path):
     def saving(other, shape=("n",), **options):
         program = sdk.Program()
         x = program.input("x", "float32" if shape else None, shape)
@@ -116,7 +116,7 @@ def test_a_program_that_is_no_model_leaves_the_folder_alone(ks, name, tmp_path):
 
     for reason, save in {
         "need a dtype": saving(1, None),
-        r"variable\.read": saving(ks.variable(name, [1.0])),
+        "dense": saving(sdk.SparseRows([0], [1.0], 1)),
         r"sizes for \['n'\]": saving(1, warmup=[{"m": 1}]),
     }.items():
         with pytest.raises(ValueError, match=reason):

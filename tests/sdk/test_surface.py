@@ -19,7 +19,7 @@ NAMES = """
 """
 CLIENT_METHODS = """
     call run load run_model map put variable delete tensors checkpoint
-    warmup warmup_model info ops models cache clear_cache close url
+    warmup warmup_model info ops models reload cache clear_cache close url
 """
 
 
