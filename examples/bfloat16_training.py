@@ -30,26 +30,14 @@ def training_step(parameters: list[Variable]) -> Program:
     labels = p.input("labels", "int64", ["batch"])
     learning_rate = p.input("learning_rate", "float32", [])
 
-    layers = []
     for weight, bias in zip(parameters[::2], parameters[1::2], strict=True):
-        w, b = p.cast(weight, dtype="bfloat16"), p.cast(bias, dtype="bfloat16")
-        activation = None if bias is parameters[-1] else "relu"
-        product = p.mul(x, w)
-        layers.append((weight, bias, x, w, b, product, activation))
-        x = p.add(product, b, activation=activation)
+        x = x @ p.cast(weight, dtype="bfloat16") + p.cast(bias, dtype="bfloat16")
+        x = x if bias is parameters[-1] else p.relu(x)
+    loss = p.reduce_mean(p.softmax_cross_entropy(x, labels, out_dtype="float32"))
+    p.output(loss=loss)
 
-    logits = x
-    losses = p.softmax_cross_entropy(logits, labels, out_dtype="float32")
-    p.output(loss=p.reduce_mean(losses))
-
-    grad = p.reduce_mean_grad(losses, 1.0).grad_x
-    grad = p.softmax_cross_entropy_grad(logits, labels, grad).grad_logits
-    for weight, bias, x, w, b, product, activation in reversed(layers):
-        through_add = p.add_grad(product, b, grad, activation=activation)
-        through_mul = p.mul_grad(x, w, through_add.grad_x)
-        p.sgd(bias, through_add.grad_y, learning_rate=learning_rate, in_place=True)
-        p.sgd(weight, through_mul.grad_y, learning_rate=learning_rate, in_place=True)
-        grad = through_mul.grad_x
+    for parameter, grad in zip(parameters, p.gradients(loss, parameters), strict=True):
+        p.sgd(parameter, grad, learning_rate=learning_rate, in_place=True)
     return p
 
 

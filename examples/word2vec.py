@@ -69,12 +69,7 @@ def skip_gram(table: Variable, train: bool) -> Program:
     losses = p.sigmoid_cross_entropy(logits, labels, out_dtype="float32")
     p.output(loss=p.reduce_mean(losses))
     if train:
-        grad = p.reduce_sum_grad(losses, 1.0).grad_x
-        grad = p.sigmoid_cross_entropy_grad(logits, labels, grad).grad_logits
-        grads = p.matmul_grad(word_vectors, context_vectors, grad, transpose_y=True)
-        word_rows = p.embedding_grad(table, words, grads.grad_x).grad_table
-        context_rows = p.embedding_grad(table, contexts, grads.grad_y).grad_table
-        rows = p.sum([word_rows, context_rows])
+        (rows,) = p.gradients(p.reduce_sum(losses), [table])  # sparse: the rows that were read
         p.sgd(table, rows, learning_rate=p.input("learning_rate"), in_place=True)
     return p
 
