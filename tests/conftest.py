@@ -1,7 +1,7 @@
 import pytest
 
 import kernelserve_client
-from harness import serve
+from harness import QUEUEING, serve
 from kernelserve import _native
 from kernelserve.runtime.machine import usable_cpus
 
@@ -18,6 +18,13 @@ def server():
     with serve() as running:
         yield running
         assert running.process.poll() is None, f"the server died:\n{running.log()}"
+
+
+@pytest.fixture(scope="session")
+def queueing():
+    """For tests of merging, which needs the calls to wait for the same lane."""
+    with serve("--threads", 2, program=QUEUEING) as running:
+        yield running
 
 
 @pytest.fixture(scope="session")

@@ -103,6 +103,15 @@ class Server:
         return reply.body
 
 
+# A server on which no call is too small to queue, so that small shapes can test what waits.
+QUEUEING = [
+    sys.executable,
+    "-c",
+    "from kernelserve import cli; from kernelserve.runtime import scheduler; "
+    "scheduler._TINY_WORK = -1; cli.main()",
+]
+
+
 @contextlib.contextmanager
 def serve(*flags, env=None, port=0, wait=True, program=None):
     """Run `kernelserve serve`. It is listening on entry and, unless `wait` is false, ready."""

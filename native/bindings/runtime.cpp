@@ -3,8 +3,8 @@
 #include <numeric>
 
 #include "bindings/bindings.h"
-#include "core/affinity.h"
-#include "core/executable.h"
+#include "core/group.h"
+#include "core/lanes.h"
 #include "core/onednn.h"
 #include "core/threads.h"
 #include "loops/loops.h"
@@ -57,14 +57,7 @@ py::buffer_info bytes_of(const Owner& owner, bool readonly) {
   return py::buffer_info(reinterpret_cast<std::uint8_t*>(owner.data()), owner.bytes(), readonly);
 }
 
-py::tuple run_plan(const Executable& plan, const py::list& objects,
-                   const Cancellation* cancellation) {
-  Inputs inputs(plan, objects);
-  Outcome outcome;
-  {
-    const py::gil_scoped_release released;
-    outcome = plan.run(std::move(inputs.buffers), cancellation);
-  }
+py::tuple fields_of(const Outcome& outcome) {
   // The names go as one text, which is the same from run to run, and the times as one array.
   py::list outputs;
   std::string impls;
@@ -77,7 +70,63 @@ py::tuple run_plan(const Executable& plan, const py::list& objects,
   const py::bytes times(reinterpret_cast<const char*>(microseconds.data()),
                         microseconds.size() * sizeof(double));
   return py::make_tuple(outputs, impls, times, outcome.packing_microseconds,
-                        std::accumulate(microseconds.begin(), microseconds.end(), 0.0));
+                        std::accumulate(microseconds.begin(), microseconds.end(), 0.0),
+                        outcome.batch_size);
+}
+
+py::tuple run_plan(const Executable& plan, const py::list& objects,
+                   const Cancellation* cancellation) {
+  Inputs inputs(plan, objects);
+  Outcome outcome;
+  {
+    const py::gil_scoped_release released;
+    outcome = run_alone(plan, std::move(inputs.buffers), cancellation);
+  }
+  return fields_of(outcome);
+}
+
+// What Python would have caught.
+py::object translated(const std::exception_ptr& failure) {
+  try {
+    return py::cpp_function([&] { std::rethrow_exception(failure); })();
+  } catch (const py::error_already_set& error) {
+    return error.value();
+  }
+}
+
+using CallFields = std::tuple<const Executable*, py::list, const Cancellation*>;
+
+py::tuple run_plans(const std::vector<CallFields>& fields) {
+  std::deque<Inputs> inputs;
+  std::vector<GroupedCall> calls;
+  for (const auto& [plan, objects, cancellation] : fields) {
+    calls.push_back(
+        {plan, std::move(inputs.emplace_back(*plan, objects).buffers), cancellation, {}, {}});
+  }
+  GroupReport report;
+  {
+    const py::gil_scoped_release released;
+    report = run_group(calls);
+  }
+  py::list outcomes;
+  for (const GroupedCall& call : calls) {
+    outcomes.append(call.failure ? translated(call.failure) : fields_of(call.outcome));
+  }
+  return py::make_tuple(outcomes, report.microseconds, report.failed_merge);
+}
+
+void bind_lanes(py::module_& module) {
+  py::class_<Leader>(module, "Leader")
+      .def(py::init([](int lane, const py::function& on_pause) {
+        return std::make_unique<Leader>(lane, [on_pause] {
+          const py::gil_scoped_acquire acquired;
+          on_pause();
+        });
+      }))
+      .def("attach", &Leader::attach)
+      .def("request_pause", &Leader::request_pause);
+  module.def("lane_count", lane_count);
+  module.def("thread_count", thread_count);
 }
 
 void bind_plan(py::module_& module) {
@@ -95,7 +144,7 @@ void bind_plan(py::module_& module) {
       .def(py::init())
       .def("request", &Cancellation::request);
 
-  using LaunchFields = std::tuple<KernelPtr, std::vector<int>, std::vector<int>, int>;
+  using LaunchFields = std::tuple<KernelPtr, std::vector<int>, std::vector<int>, int, bool>;
   using InputFields = std::pair<Index, Index>;
   using FoldFields = std::tuple<int, std::vector<int>, std::string>;
   py::class_<Executable>(module, "Executable")
@@ -105,8 +154,8 @@ void bind_plan(py::module_& module) {
         std::vector<ExecutableInput> inputs;
         for (const auto& [bytes, alignment] : input_fields) inputs.push_back({bytes, alignment});
         std::vector<Launch> launches;
-        for (const auto& [kernel, reads, writes, step] : launch_fields) {
-          launches.push_back({kernel, reads, writes, step});
+        for (const auto& [kernel, reads, writes, step, is_light] : launch_fields) {
+          launches.push_back({kernel, reads, writes, step, is_light});
         }
         std::vector<Fold> folds;
         for (const auto& [slot, sources, how] : fold_fields) folds.push_back({slot, sources, how});
@@ -118,8 +167,9 @@ void bind_plan(py::module_& module) {
            [](const Executable& plan, const py::list& objects, const Cancellation* cancellation) {
              Inputs inputs(plan, objects);
              const py::gil_scoped_release released;
-             plan.prepare(std::move(inputs.buffers), cancellation);
+             prepare(plan, std::move(inputs.buffers), cancellation);
            });
+  module.def("run_together", run_plans);
 }
 
 }  // namespace
@@ -137,6 +187,7 @@ void bind_runtime(py::module_& module) {
         const py::gil_scoped_release released;
         return std::make_unique<Resident>(view.data(), view.bytes(), is_variable);
       }))
+      .def_property_readonly("nbytes", &Resident::bytes)
       .def("pin", &Resident::pin)
       .def("release", &Resident::release)
       .def_property_readonly("is_released", &Resident::is_released)
@@ -146,15 +197,17 @@ void bind_runtime(py::module_& module) {
       });
 
   bind_plan(module);
+  bind_lanes(module);
 
-  module.def("configure", [](int threads, Index pool_bytes) {
-    set_thread_count(threads);
-    set_pool_limit(pool_bytes);
-    keep_freed_memory();
-  });
-  module.def("thread_count", thread_count);
+  module.def(
+      "configure",
+      [](int threads, Index pool_bytes, int lanes) {
+        set_lanes(threads, lanes);
+        set_pool_limit(pool_bytes);
+        keep_freed_memory();
+      },
+      py::arg(), py::arg(), py::arg("lanes") = 1);
   module.def("set_pack_limit", set_pack_limit);
-  module.def("keep_workers_away", keep_workers_away);
   module.def("release_freed_memory", release_freed_memory);
   module.def("pack_stats", [] {
     const PackStats stats = pack_stats();
@@ -163,7 +216,8 @@ void bind_runtime(py::module_& module) {
   module.def("info", [] {
     using namespace py::literals;
     return py::dict("onednn"_a = onednn_version(), "isa"_a = onednn_isa(), "loops"_a = loops().name,
-                    "threads"_a = thread_count(), "native_bfloat16"_a = has_native_bfloat16());
+                    "threads"_a = total_threads(), "lanes"_a = lane_count(), "vnni"_a = has_vnni(),
+                    "native_bfloat16"_a = has_native_bfloat16());
   });
 }
 

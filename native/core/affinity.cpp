@@ -6,18 +6,11 @@
 #include <utility>
 
 namespace kernelserve {
-namespace {
-
-thread_local bool wants_own_cpu = false;
-
-}  // namespace
-
-void keep_workers_away() { wants_own_cpu = true; }
 
 // This is only advice, so a failure is ignored.
-void Affinity::follow_leader() {
+void Affinity::follow_leader([[maybe_unused]] bool keeps_away) {
 #ifdef __linux__
-  const int cpu = wants_own_cpu ? sched_getcpu() : -1;
+  const int cpu = keeps_away ? sched_getcpu() : -1;
   if (std::exchange(avoided_cpu_, cpu) == cpu) return;
   // Read each time, since a container's CPUs can be changed while it runs.
   cpu_set_t cpus;

@@ -9,15 +9,13 @@
 
 namespace kernelserve {
 
-// Asks for this whenever the calling thread leads. It suits long jobs. Between short ones it would
-// leave a caller on the same host no core but the leader's, and cost more than it saves.
-void keep_workers_away();
-
 class Affinity {
  public:
   void add(std::thread& worker) { workers_.push_back(worker.native_handle()); }
   // For the leader, before each loop. It makes no system call unless the leader has moved.
-  void follow_leader();
+  // `keeps_away` suits long jobs. Between short ones it would leave a caller on the same host no
+  // core but the leader's, and cost more than it saves.
+  void follow_leader(bool keeps_away);
 
  private:
   std::vector<std::thread::native_handle_type> workers_;

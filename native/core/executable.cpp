@@ -1,42 +1,8 @@
 #include "core/executable.h"
 
-#include <chrono>
-#include <string_view>
 #include <utility>
 
-#include "core/onednn.h"
-#include "core/threads.h"
-
 namespace kernelserve {
-namespace {
-
-constexpr const char* kFolded = "kernelserve:folded";
-
-class Stopwatch {
- public:
-  double lap() {
-    const auto last = std::exchange(last_, std::chrono::steady_clock::now());
-    return std::chrono::duration<double, std::micro>(last_ - last).count();
-  }
-
- private:
-  std::chrono::steady_clock::time_point last_ = std::chrono::steady_clock::now();
-};
-
-// Adds those of the names in "a+b" that the list lacks.
-void mention(std::string& list, std::string_view names) {
-  while (!names.empty()) {
-    const std::string name(names.substr(0, names.find('+')));
-    names.remove_prefix(std::min(names.size(), name.size() + 1));
-    if (list.empty()) {
-      list = name;
-    } else if (("+" + list + "+").find("+" + name + "+") == std::string::npos) {
-      list.append("+").append(name);
-    }
-  }
-}
-
-}  // namespace
 
 Executable::Executable(std::vector<ExecutableInput> inputs, std::vector<Launch> launches,
                        std::vector<int> outputs, int step_count, std::vector<Fold> folds)
@@ -44,8 +10,7 @@ Executable::Executable(std::vector<ExecutableInput> inputs, std::vector<Launch> 
       launches_(std::move(launches)),
       outputs_(std::move(outputs)),
       step_count_(step_count),
-      folds_(std::move(folds)),
-      after_(launches_.size()) {
+      folds_(std::move(folds)) {
   std::vector<int> last_use(inputs_.size(), kAbsent), maker;
   const auto note = [](std::vector<int>& table, int slot, int launch) {
     if (slot == kAbsent) return;
@@ -62,10 +27,11 @@ Executable::Executable(std::vector<ExecutableInput> inputs, std::vector<Launch> 
   for (const int slot : outputs_) note(last_use, slot, kAbsent);
   slot_count_ = last_use.size();
   for (std::size_t slot = inputs_.size(); slot < slot_count_; ++slot) {
-    if (last_use[slot] != kAbsent) after_[last_use[slot]].freed.push_back(static_cast<int>(slot));
+    if (last_use[slot] != kAbsent)
+      launches_[last_use[slot]].freed.push_back(static_cast<int>(slot));
   }
   for (std::size_t fold = 0; fold < folds_.size(); ++fold) {
-    after_.at(maker.at(folds_[fold].slot)).folds.push_back(fold);
+    launches_.at(maker.at(folds_[fold].slot)).folds.push_back(fold);
   }
 }
 
@@ -74,7 +40,7 @@ Buffer Executable::adopt(std::size_t input, const char* data, Index bytes) const
   return aligned ? Buffer{data, bytes, nullptr, nullptr} : Buffer::copy_of(data, bytes);
 }
 
-void Executable::start(std::vector<Buffer>& slots) const {
+std::vector<Buffer> Executable::slots_for(std::vector<Buffer> slots) const {
   if (slots.size() != inputs_.size()) throw std::logic_error("wrong number of inputs");
   for (std::size_t slot = 0; slot < slots.size(); ++slot) {
     if (slots[slot].data && inputs_[slot].bytes >= 0 && slots[slot].bytes != inputs_[slot].bytes) {
@@ -89,7 +55,7 @@ void Executable::start(std::vector<Buffer>& slots) const {
       slots[slot].resident->throw_if_released();
     }
   }
-  advance_pack_clock();
+  return slots;
 }
 
 std::vector<bool> Executable::needed(const Folding& folding, bool for_results) const {
@@ -113,71 +79,6 @@ std::vector<bool> Executable::needed(const Folding& folding, bool for_results) c
     }
   }
   return launches;
-}
-
-const char* Executable::launch(std::size_t index, Arguments& arguments, Folding& folding) const {
-  try {
-    const char* impl = launches_[index].kernel->run(arguments);
-    for (const std::size_t fold : after_[index].folds) folding.keep(fold);
-    throw_if_cancelled();
-    return impl;
-  } catch (const InvalidValue& error) {
-    throw StepFailed(error, launches_[index].step);
-  }
-}
-
-void Executable::prepare(std::vector<Buffer> slots, const Cancellation* cancellation) const {
-  const TeamLock team_lock;
-  watch(cancellation);
-  const SingleThreaded single_threaded;
-  start(slots);
-  Folding folding(folds_, slots);
-  const std::vector<bool> is_needed = needed(folding, false), will_run = needed(folding, true);
-  for (std::size_t index = 0; index < launches_.size(); ++index) {
-    Arguments arguments(slots, launches_[index].inputs, launches_[index].outputs);
-    if (is_needed[index]) launch(index, arguments, folding);
-    if (will_run[index] && !is_needed[index]) launches_[index].kernel->prepare(arguments);
-    for (const int slot : after_[index].freed) slots[slot] = {};
-  }
-}
-
-Outcome Executable::run(std::vector<Buffer> slots, const Cancellation* cancellation) const {
-  const TeamLock team_lock;
-  watch(cancellation);
-  const SingleThreaded single_threaded;
-  Outcome outcome;
-  outcome.steps.resize(step_count_);
-  std::vector<std::pair<int, Arguments::Commit>> commits;
-
-  Stopwatch stopwatch;
-  start(slots);
-  Folding folding(folds_, slots);
-  const std::vector<bool> is_needed = needed(folding, true);
-  for (std::size_t index = 0; index < launches_.size(); ++index) {
-    const Launch& each = launches_[index];
-    if (is_needed[index]) each.kernel->prepare({slots, each.inputs, each.outputs});
-  }
-  outcome.packing_microseconds = stopwatch.lap();
-
-  for (std::size_t index = 0; index < launches_.size(); ++index) {
-    const Launch& each = launches_[index];
-    StepReport& report = outcome.steps[each.step];
-    Arguments arguments(slots, each.inputs, each.outputs);
-    mention(report.impl, is_needed[index] ? launch(index, arguments, folding) : kFolded);
-    if (arguments.commit) commits.emplace_back(each.step, std::move(arguments.commit));
-    for (const int slot : after_[index].freed) slots[slot] = {};
-    report.microseconds += stopwatch.lap();
-  }
-  for (const int slot : outputs_) {  // no kernel writes an empty result
-    outcome.outputs.push_back(slots[slot].block ? slots[slot].block : std::make_shared<Block>(0));
-  }
-
-  watch(nullptr);  // a commit that has begun must end
-  for (const auto& [step, commit] : commits) {
-    commit();
-    outcome.steps[step].microseconds += stopwatch.lap();
-  }
-  return outcome;
 }
 
 }  // namespace kernelserve

@@ -82,6 +82,14 @@ class Arguments {
   const std::vector<int>&inputs_, &outputs_;
 };
 
+class Kernel;
+
+// One call's part in a launch that several share.
+struct Member {
+  const Kernel* kernel;
+  Arguments* arguments;
+};
+
 // Built once from shapes and never changed, so request data cannot end up in a plan.
 class Kernel {
  public:
@@ -93,6 +101,15 @@ class Kernel {
   virtual bool reads_only_pack(int) const { return false; }
   // Returns the name of the implementation that ran, which lives as long as the kernel.
   virtual const char* run(Arguments& arguments) const = 0;
+
+  // Calls that wait at the same resident weight can share one pass over it. This gives that weight,
+  // or null, and must be cheap. The inputs that are not resident may still be empty.
+  virtual const void* shared_weight(const Arguments&) const { return nullptr; }
+  // Whether `other`, which has the same shared weight but may be any kernel, can run with this one.
+  virtual bool joins(const Arguments&, const Member& /*other*/) const { return false; }
+  // Does what run() does for each member. The first is this kernel's, and it joins all the others.
+  // If it throws, they are run one by one.
+  virtual const char* run_together(const std::vector<Member>&) const { return nullptr; }
 
   // Working memory of one run that grows with the shapes.
   virtual Index scratch_bytes() const { return 0; }

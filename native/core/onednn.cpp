@@ -5,8 +5,9 @@
 
 #include <map>
 #include <mutex>
+#include <thread>
 
-#include "core/threads.h"
+#include "core/lanes.h"
 
 namespace kernelserve {
 namespace {
@@ -89,7 +90,7 @@ Primitive::Primitive(const dnnl::primitive_desc_base& descriptor, std::vector<in
     : primitive_(descriptor.get()),
       name_(descriptor.impl_info_str()),
       scratchpad_bytes_(static_cast<Index>(descriptor.scratchpad_desc().get_size())),
-      bindings_(thread_count()) {
+      bindings_(total_threads() + 1) {
   arguments.push_back(DNNL_ARG_SCRATCHPAD);
   for (Binding& binding : bindings_) {
     binding.stream = dnnl::stream(cpu_engine());
@@ -98,6 +99,14 @@ Primitive::Primitive(const dnnl::primitive_desc_base& descriptor, std::vector<in
       binding.memories.emplace_back(layout, cpu_engine(), nullptr);
       binding.arguments.push_back({argument, binding.memories.back().get()});
     }
+  }
+}
+
+// A worker finds its own free, unless several threads are running plans without a team.
+Primitive::Binding& Primitive::take_binding(int worker) const {
+  for (std::size_t seat = seat_of(worker);; seat = (seat + 1) % bindings_.size()) {
+    if (!bindings_[seat].is_taken.exchange(true, std::memory_order_acquire)) return bindings_[seat];
+    std::this_thread::yield();
   }
 }
 
@@ -121,7 +130,11 @@ PrimitivePtr Primitive::shared(const std::vector<Index>& key,
 
 void Primitive::run(int worker, std::initializer_list<const void*> addresses,
                     void* scratchpad) const {
-  const Binding& binding = bindings_[worker];
+  const auto give_back = [](Binding* taken) {
+    taken->is_taken.store(false, std::memory_order_release);
+  };
+  const std::unique_ptr<Binding, decltype(give_back)> taken(&take_binding(worker), give_back);
+  const Binding& binding = *taken;
   auto memory = binding.memories.begin();
   for (const void* address : addresses) (memory++)->set_data_handle(const_cast<void*>(address));
   if (scratchpad_bytes_ > 0) memory->set_data_handle(scratchpad);

@@ -1,6 +1,7 @@
 // oneDNN primitives, made single-threaded so that any worker can run one on a tile.
 #pragma once
 
+#include <atomic>
 #include <dnnl.hpp>
 #include <functional>
 #include <initializer_list>
@@ -8,7 +9,7 @@
 #include <string>
 #include <vector>
 
-#include "core/dtype.h"
+#include "core/memory.h"
 
 namespace kernelserve {
 
@@ -53,16 +54,20 @@ class Primitive {
   void run(int worker, std::initializer_list<const void*> addresses, void* scratchpad) const;
 
  private:
-  struct Binding {
+  // What oneDNN needs to be told addresses, which one thread can use at a time.
+  struct alignas(kCacheLine) Binding {
+    std::atomic<bool> is_taken{false};
     dnnl::stream stream;
     std::vector<dnnl::memory> memories;
     std::vector<dnnl_exec_arg_t> arguments;
   };
 
+  Binding& take_binding(int worker) const;
+
   dnnl::primitive primitive_;
   std::string name_;
   Index scratchpad_bytes_;
-  std::vector<Binding> bindings_;  // one for each worker
+  mutable std::vector<Binding> bindings_;  // one for each worker of every lane, and a spare
 };
 
 using PrimitivePtr = std::shared_ptr<const Primitive>;

@@ -34,20 +34,20 @@ class PackCache {
   bool make_room(Index bytes, Index since) {
     Dropped dropped;
     const std::lock_guard lock(mutex_);
-    Index room = limit_ - bytes_;
-    for (auto key = by_age_.begin(); room < bytes; ++key) {
-      if (key == by_age_.end() || packs_.at(**key).used >= since) return false;
-      room += packs_.at(**key).bytes;
-    }
-    while (bytes_ > limit_ - bytes) erase(packs_.find(*by_age_.front()), dropped);
-    return true;
+    return make_room(bytes, since, dropped);
   }
 
-  void add(const Key& key, std::shared_ptr<void> content, Index bytes) {
+  // Returns what is kept under the key, which another thread may have added. Null if nothing is.
+  std::shared_ptr<void> add(const Key& key, std::shared_ptr<void> content, Index bytes,
+                            Index since) {
+    Dropped dropped;
     const std::lock_guard lock(mutex_);
+    if (const auto found = packs_.find(key); found != packs_.end()) return found->second.content;
+    if (!make_room(bytes, since, dropped)) return nullptr;
     auto& [kept_key, pack] = *packs_.emplace(key, Pack{content, bytes, {}, pack_clock}).first;
     pack.age = by_age_.insert(by_age_.end(), &kept_key);
     bytes_ += bytes;
+    return content;
   }
 
   void drop_all_of(Index tensor) {
@@ -76,6 +76,16 @@ class PackCache {
   };
   // Destroyed once the lock is released, since a folded tensor then drops packs of its own.
   using Dropped = std::vector<std::shared_ptr<void>>;
+
+  bool make_room(Index bytes, Index since, Dropped& dropped) {
+    Index room = limit_ - bytes_;
+    for (auto key = by_age_.begin(); room < bytes; ++key) {
+      if (key == by_age_.end() || packs_.at(**key).used >= since) return false;
+      room += packs_.at(**key).bytes;
+    }
+    while (bytes_ > limit_ - bytes) erase(packs_.find(*by_age_.front()), dropped);
+    return true;
+  }
 
   void erase(std::map<Key, Pack>::iterator pack, Dropped& dropped) {
     dropped.push_back(pack->second.content);
@@ -123,31 +133,40 @@ void Resident::throw_if_released() const {
 }
 
 std::shared_ptr<void> Resident::find(const PackLayout& layout) const {
-  if (wanted_ != pack_clock) wanted_before_ = std::exchange(wanted_, pack_clock);
+  {
+    const std::lock_guard lock(mutex_);
+    if (wanted_ != pack_clock) wanted_before_ = std::exchange(wanted_, pack_clock);
+  }
   return cache().find({serial_, layout});
 }
 
-bool Resident::make_room(Index bytes) const {
-  return cache().make_room(bytes, std::min(wanted_before_, wanted_));
+std::shared_ptr<Block> Resident::pinned(const PackLayout& layout) const {
+  const std::lock_guard lock(mutex_);
+  const auto found = pinned_.find(layout);
+  return found == pinned_.end() ? nullptr : found->second;
+}
+
+Index Resident::last_wanted() const {
+  const std::lock_guard lock(mutex_);
+  return std::min(wanted_before_, wanted_);
 }
 
 std::shared_ptr<Block> Resident::pack(const PackLayout& layout, Index bytes,
                                       const std::function<void(char*)>& fill) const {
-  if (const auto found = pinned_.find(layout); found != pinned_.end()) return found->second;
+  if (auto found = is_pinned_ ? pinned(layout) : std::static_pointer_cast<Block>(find(layout))) {
+    return found;
+  }
   throw_if_released();
-  if (!is_pinned_) {
-    if (auto found = find(layout)) return std::static_pointer_cast<Block>(found);
-    if (!make_room(bytes)) return nullptr;
-  }
-  auto block = std::make_shared<Block>(bytes, Block::Lifetime::lasting);
+  if (!is_pinned_ && !cache().make_room(bytes, last_wanted())) return nullptr;
+  const auto block = std::make_shared<Block>(bytes, Block::Lifetime::lasting);
   fill(block->data());
-  if (is_pinned_) {
-    pinned_.emplace(layout, block);
-  } else {
-    cache().add({serial_, layout}, block, bytes);
-  }
   ++packings;
-  return block;
+  if (is_pinned_) {
+    const std::lock_guard lock(mutex_);
+    return pinned_.emplace(layout, block).first->second;
+  }
+  const auto kept = cache().add({serial_, layout}, block, bytes, last_wanted());
+  return kept ? std::static_pointer_cast<Block>(kept) : block;
 }
 
 std::shared_ptr<const Resident> Resident::folded(const PackLayout& key) const {
@@ -157,10 +176,9 @@ std::shared_ptr<const Resident> Resident::folded(const PackLayout& key) const {
 std::shared_ptr<const Resident> Resident::keep(const PackLayout& key,
                                                std::shared_ptr<Block> block) const {
   const Index bytes = block->bytes() + key.size() * sizeof(Index) + kFoldBytes;
-  if (!make_room(bytes)) return nullptr;
   const auto value = std::make_shared<Resident>(std::move(block), false);
-  cache().add({serial_, key}, value, bytes);
-  return value;
+  return std::static_pointer_cast<Resident>(
+      cache().add({serial_, key}, value, bytes, last_wanted()));
 }
 
 void Resident::drop_packs() const { cache().drop_all_of(serial_); }

@@ -5,6 +5,7 @@
 #include <functional>
 #include <map>
 #include <memory>
+#include <mutex>
 #include <vector>
 
 #include "core/memory.h"
@@ -37,6 +38,7 @@ class Resident {
   void throw_if_released() const;
 
   // The pack in this layout, made by `fill` if there is none. Null if there is no room for it.
+  // Nobody waits for another's `fill`, whose plan may be paused. The first to end is kept.
   std::shared_ptr<Block> pack(const PackLayout& layout, Index bytes,
                               const std::function<void(char*)>& fill) const;
   // The value that was folded from this tensor as `key` says; null if none is kept.
@@ -50,11 +52,14 @@ class Resident {
 
  private:
   std::shared_ptr<void> find(const PackLayout& layout) const;
-  bool make_room(Index bytes) const;
+  std::shared_ptr<Block> pinned(const PackLayout& layout) const;
+  // A pack that has not been used since then may make way for one of this tensor.
+  Index last_wanted() const;
 
   std::shared_ptr<Block> block_;
   Index bytes_, serial_;
   bool is_variable_, is_pinned_ = false;
+  mutable std::mutex mutex_;  // for what follows
   mutable std::map<PackLayout, std::shared_ptr<Block>> pinned_;
   // By the pack clock: the last run that wanted a pack of this tensor, and the one before that.
   mutable Index wanted_, wanted_before_;

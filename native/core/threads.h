@@ -1,7 +1,7 @@
-// The team of threads that kernels share. Whoever runs a plan leads it, as worker 0.
+// Loops that the threads of a lane share. core/lanes.h says which threads those are.
 //
-// Unlike an OpenMP region, a loop never waits for a thread to wake: the leader starts at once and
-// takes over the share of any worker that is late.
+// Between two ranges of a loop a plan may pause, while others run on the same threads. A loop that
+// starts inside another one runs on that thread alone.
 #pragma once
 
 #include <algorithm>
@@ -11,23 +11,24 @@
 
 namespace kernelserve {
 
-// Starts the workers. Call it once, before any plan is built.
-void set_thread_count(int count);
+// The most workers that a loop can have.
 int thread_count();
+// Those that a loop would have now, and which of them this thread is.
+int team_size();
+int own_worker();
 
-// Makes this thread the leader until dropped; there is one at a time.
-class TeamLock {
+// Until it is dropped, this thread's loops throw Cancelled once `cancellation` is requested. With
+// null, they run to their end.
+class Watch {
  public:
-  TeamLock();
-  ~TeamLock();
+  explicit Watch(const Cancellation* cancellation);
+  ~Watch();
 
  private:
-  unsigned float_mode_;
+  const Cancellation* previous_;
 };
 
-// For the leader. Until this is next called, loops throw Cancelled once `cancellation` is
-// requested. With null, they run to their end.
-void watch(const Cancellation* cancellation);
+// Outside a loop's body, the plan may also pause here.
 void throw_if_cancelled();
 
 // Costs are in floating-point operations of a product, about 100 to the nanosecond.
@@ -36,7 +37,7 @@ constexpr Index kCostPerElement = 16;  // of one pass over memory
 constexpr Index kLeastSharedCost = 400'000;
 // Ranges of this cost are long enough to hide claiming one, and short enough to balance the end.
 constexpr Index kRangeCost = 200'000;
-// No range is longer than this, about 10 ms, so that a cancellation is soon noticed.
+// No range is longer than this, about 10 ms, so that a plan soon stops or pauses.
 constexpr Index kLongestRangeCost = 1'000'000'000;
 
 void run_tasks(Index count, void (*task)(const void* closure, Index index, int worker),
@@ -50,13 +51,14 @@ void parallel_for(Index count, Index cost_each, const Body& body) {
   throw_if_cancelled();
   cost_each = std::max<Index>(cost_each, 1);
   const Index fewest_ranges = ceil_div(count, ceil_div(kLongestRangeCost, cost_each));
-  if ((thread_count() == 1 && fewest_ranges == 1) ||
+  const int workers = team_size();
+  if ((workers == 1 && fewest_ranges == 1) ||
       count <= std::max<Index>(kLeastSharedCost / cost_each, 1)) {
-    body(0, count, 0);
+    body(0, count, own_worker());
     return;
   }
-  const Index ranges_each = ceil_div(count, ceil_div(kRangeCost, cost_each) * thread_count());
-  const Index balanced = std::min<Index>(ranges_each, 32) * thread_count();
+  const Index ranges_each = ceil_div(count, ceil_div(kRangeCost, cost_each) * workers);
+  const Index balanced = std::min<Index>(ranges_each, 32) * workers;
   const Index ranges = std::min(count, std::max(balanced, fewest_ranges));
   const auto range = [&](Index index, int worker) {
     body(ceil_div(index * count, ranges), ceil_div((index + 1) * count, ranges), worker);

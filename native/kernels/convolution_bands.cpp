@@ -109,37 +109,73 @@ class Banded final : public Kernel {
   }
 
   const char* run(Arguments& arguments) const override {
-    check_zero_points(shape_, arguments);
-    const auto weights = pack(arguments, false);
-    const Index channels = shape_.groups * shape_.outputs, bands = images_ * bands_;
-    const Finisher finisher(epilogue_, arguments, images_ * axes_[0].out * row_outputs_, channels,
-                            adds_bias_);
-    const bool has_bias = adds_bias_ && arguments.has(kBias);
-    const std::vector<float> no_bias(has_bias ? 0 : slice_.channels());
-    const float* bias = has_bias ? arguments[kBias].as<float>() : no_bias.data();
-    const Scratch scratches(staged_bytes() + tile_bytes() + scratchpad_bytes_);
+    return run_together({{this, &arguments}});
+  }
+
+  const void* shared_weight(const Arguments& arguments) const override {
+    return arguments[kWeight].resident;
+  }
+
+  bool joins(const Arguments& arguments, const Member& other) const override {
+    const auto* banded = dynamic_cast<const Banded*>(other.kernel);
+    const auto weights = banded ? pack(arguments, true) : nullptr;
+    return weights && weights == banded->pack(*other.arguments, true);
+  }
+
+  // Each member keeps its own bands, and they take turns at a slice while it is in the cache.
+  const char* run_together(const std::vector<Member>& members) const override {
+    const std::vector<float> no_bias(slice_.channels());
+    std::vector<Call> calls;
+    calls.reserve(members.size());
+    Index bands = 0, input_bytes = 0, running_bytes = 0;
+    for (const auto& [kernel, arguments] : members) {
+      const Banded& own = static_cast<const Banded&>(*kernel);
+      calls.push_back(own.start(*arguments, no_bias.data(), bands));
+      bands += own.images_ * own.bands_;
+      input_bytes = std::max(input_bytes, (*arguments)[kX].bytes);
+      running_bytes = std::max(running_bytes, own.running_bytes());
+    }
+    const auto weights = pack(*members[0].arguments, false);
+    const Scratch scratches(running_bytes);
     // Whichever of the input and the weight is larger is read once, a part by each worker.
-    const bool by_slice = slices_ * slice_bytes_ > arguments[kX].bytes;
+    const bool by_slice = slices_ * slice_bytes_ > input_bytes;
     const Index cost = rows_ * row_outputs_ * slice_.channels() * (2 * depth_of(shape_) + 64);
     parallel_for(bands * slices_, cost, [&](Index begin, Index end, int worker) {
       for (Index task = begin; task < end; ++task) {
         const Index slice = by_slice ? task / bands : task % slices_;
         const Index band = by_slice ? task % bands : task / slices_;
-        run_tile(arguments, band / bands_, band % bands_, slice,
-                 weights->data() + slice * slice_bytes_, bias, finisher, scratches.of(worker),
-                 worker);
+        const Call& call = *std::find_if(calls.rbegin(), calls.rend(),
+                                         [&](const Call& each) { return each.first_band <= band; });
+        call.kernel.run_tile(call, band - call.first_band, slice,
+                             weights->data() + slice * slice_bytes_, scratches.of(worker), worker);
       }
     });
     return inner_.primitive->name().c_str();
   }
 
   Index scratch_bytes() const override {
-    const Index running = staged_bytes() + tile_bytes() + scratchpad_bytes_;
-    return slices_ * slice_bytes_ + thread_count() * std::max(running, slice_bytes_);
+    return slices_ * slice_bytes_ + thread_count() * std::max(running_bytes(), slice_bytes_);
   }
   Index held_bytes() const override { return std::min<Index>(bands_, 3) * Primitive::kHeldBytes; }
 
  private:
+  struct Call {
+    const Banded& kernel;
+    const Arguments& arguments;
+    Finisher finisher;
+    const float* bias;
+    Index first_band;  // among those of all the members
+  };
+
+  Call start(Arguments& arguments, const float* no_bias, Index first_band) const {
+    check_zero_points(shape_, arguments);
+    const Index pixels = images_ * axes_[0].out * row_outputs_;
+    return {*this, arguments,
+            Finisher(epilogue_, arguments, pixels, shape_.groups * shape_.outputs, adds_bias_),
+            adds_bias_ && arguments.has(kBias) ? arguments[kBias].as<float>() : no_bias,
+            first_band};
+  }
+
   void choose_axes() {
     const Window& window = shape_.window;
     if (is_pointwise(window)) {
@@ -327,9 +363,11 @@ class Banded final : public Kernel {
     });
   }
 
-  void run_tile(const Arguments& arguments, Index image, Index band, Index slice,
-                const char* weights, const float* bias, const Finisher& finisher, char* scratch,
+  void run_tile(const Call& call, Index index, Index slice, const char* weights, char* scratch,
                 int worker) const {
+    const Arguments& arguments = call.arguments;
+    const Finisher& finisher = call.finisher;
+    const Index image = index / bands_, band = index % bands_;
     const Method& method = band == 0 ? first_ : band == bands_ - 1 ? last_ : inner_;
     const Range rows = rows_of(band);
     const Index start = axes_[0].position(rows.begin);
@@ -351,7 +389,7 @@ class Banded final : public Kernel {
     auto* sums = reinterpret_cast<float*>(scratch + staged_bytes());
     if (slices_ == 1 && method.axis.out == rows.size())
       sums = floats_for(finisher.out() + pixel * slice_.channels(), sums);
-    method.primitive->run(worker, {x.data, weights, bias, sums},
+    method.primitive->run(worker, {x.data, weights, call.bias, sums},
                           scratch + staged_bytes() + tile_bytes());
     finisher.finish({sums, slice_.channels()}, {pixel, pixel + rows.size() * row_outputs_},
                     channels_of(slice));
@@ -381,6 +419,7 @@ class Banded final : public Kernel {
     const Index count = unpadded(rows_).size * row_pixels_ * slice_inputs();
     return round_up(count * item_size(computed_), kCacheLine);
   }
+  Index running_bytes() const { return staged_bytes() + tile_bytes() + scratchpad_bytes_; }
   Index tile_bytes() const {
     return round_up(rows_ * row_outputs_ * slice_.channels() * sizeof(float), kCacheLine);
   }

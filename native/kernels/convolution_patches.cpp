@@ -6,7 +6,7 @@
 
 #include "core/threads.h"
 #include "kernels/convolution.h"
-#include "kernels/panels.h"
+#include "kernels/merging.h"
 
 namespace kernelserve::convolution {
 namespace {
@@ -57,14 +57,10 @@ class Patched final : public Kernel {
       if (std::exchange(held[worker], part) != part) {
         const Patches rows = gathered[worker] =
             gather(arguments, pixels, group, patches.of(worker));
-        if (!in_place) {
-          panels_.stage(rows.first, {rows.stride, 1}, pixels.size(), staged.of(worker), sums);
-        }
-        for (Index row = 0; sums && row < pixels.size(); ++row) sums[row] -= depth_ * zero_points.x;
+        if (!in_place) stage(rows, pixels.size(), zero_points, staged.of(worker), sums);
       }
       const Rows<float> tile{tiles.of<float>(worker), panels_.width()};
-      const char* filters =
-          weights->data() + (group * panels_.count() + panel) * panels_.panel_bytes();
+      const char* filters = filters_of(*weights, group, panel);
       if (in_place) {
         const auto& [rows, stride] = gathered[worker];
         panels_.multiply_in_place({static_cast<const float*>(rows.data), stride}, pixels.size(),
@@ -73,9 +69,7 @@ class Patched final : public Kernel {
         panels_.multiply(staged.of(worker), pixels.size(), filters, tile.data,
                          scratchpads.of(worker), worker);
       }
-      const Index first = group * shape_.outputs + panel * panels_.width();
-      finish(finisher, zero_points, sums, tile, pixels,
-             {first, std::min(first + panels_.width(), (group + 1) * shape_.outputs)});
+      finish(finisher, zero_points, sums, tile, pixels, channels_of(group, panel));
     };
     parallel_for(ceil_div(pixels_, rows_) * shape_.groups * panels_.count(),
                  rows_ * panels_.width() * (depth_ + 64), [&](Index begin, Index end, int worker) {
@@ -83,6 +77,19 @@ class Patched final : public Kernel {
                  });
     return name_.c_str();
   }
+
+  // With more pixels, a call has whole blocks of its own.
+  const void* shared_weight(const Arguments& arguments) const override {
+    return pixels_ < 4 * Panels::kMostRows ? arguments[kWeight].resident : nullptr;
+  }
+
+  bool joins(const Arguments& arguments, const Member& other) const override {
+    const auto* patched = dynamic_cast<const Patched*>(other.kernel);
+    const auto weights = patched ? pack(arguments, true) : nullptr;
+    return weights && weights == patched->pack(*other.arguments, true);
+  }
+
+  const char* run_together(const std::vector<Member>& members) const override;
 
   Index scratch_bytes() const override {
     const Index running =
@@ -197,6 +204,21 @@ class Patched final : public Kernel {
     return {{shape_.x, to}, depth_};
   }
 
+  void stage(const Patches& patches, Index rows, const ZeroPoints& zero_points, char* to,
+             std::int32_t* sums) const {
+    panels_.stage(patches.first, {patches.stride, 1}, rows, to, sums);
+    for (Index row = 0; sums && row < rows; ++row) sums[row] -= depth_ * zero_points.x;
+  }
+
+  const char* filters_of(const Block& weights, Index group, Index panel) const {
+    return weights.data() + (group * panels_.count() + panel) * panels_.panel_bytes();
+  }
+
+  Range channels_of(Index group, Index panel) const {
+    const Index first = group * shape_.outputs + panel * panels_.width();
+    return {first, std::min(first + panels_.width(), (group + 1) * shape_.outputs)};
+  }
+
   void finish(const Finisher& finisher, const ZeroPoints& zero_points, const std::int32_t* row_sums,
               Rows<float> tile, Range pixels, Range columns) const {
     // Integers that nothing changes keep all their digits by never becoming floats.
@@ -218,8 +240,67 @@ class Patched final : public Kernel {
   Epilogue epilogue_;
   Index depth_, pixels_, rows_;
   Panels panels_;
+  MergedPanels merged_panels_;
   std::string name_;
 };
+
+// A block of rows takes its patches from several members.
+const char* Patched::run_together(const std::vector<Member>& members) const {
+  struct Call {
+    const Patched& kernel;
+    const Arguments& arguments;
+    Finisher finisher;
+    ZeroPoints zero_points;
+  };
+  const auto weights = pack(*members[0].arguments, false);
+  std::vector<Call> calls;
+  MergedRows rows;
+  for (const auto& [kernel, arguments] : members) {
+    const Patched& own = static_cast<const Patched&>(*kernel);
+    check_zero_points(own.shape_, *arguments);
+    calls.push_back({own, *arguments, Finisher(own.epilogue_, *arguments, own.pixels_, channels()),
+                     is_integer(shape_) ? own.zero_points_of(*arguments, *weights) : ZeroPoints{}});
+    rows.add(own.pixels_);
+  }
+  const Panels& panels = merged_panels_.like(panels_);
+  const Index most = rows.block_rows(), width = panels.width();
+  const Scratch patches(most * depth_ * sizeof(float)), staged(most * panels.row_bytes());
+  const Scratch row_sums(most * sizeof(std::int32_t)), tiles(most * width * sizeof(float));
+  const Scratch scratchpads(panels.scratchpad_bytes());
+  std::vector<Index> held(thread_count(), -1);
+
+  const auto multiply = [&](Index part, Index panel, int worker) {
+    const Index block = part / shape_.groups, group = part % shape_.groups;
+    const auto sums_of = [&](const MergedRows::Piece& piece) {
+      const bool has_sums = calls[piece.member].zero_points.of_weight;
+      return has_sums ? row_sums.of<std::int32_t>(worker) + piece.offset : nullptr;
+    };
+    if (std::exchange(held[worker], part) != part) {
+      rows.for_each_piece(block, [&](const MergedRows::Piece& piece) {
+        const Call& call = calls[piece.member];
+        const Range pixels{piece.row, piece.row + piece.rows};
+        call.kernel.stage(call.kernel.gather(call.arguments, pixels, group, patches.of(worker)),
+                          piece.rows, call.zero_points,
+                          staged.of(worker) + piece.offset * panels.row_bytes(), sums_of(piece));
+      });
+    }
+    panels.multiply(staged.of(worker), rows.rows_in(block), filters_of(*weights, group, panel),
+                    tiles.of<float>(worker), scratchpads.of(worker), worker);
+    rows.for_each_piece(block, [&](const MergedRows::Piece& piece) {
+      const Call& call = calls[piece.member];
+      call.kernel.finish(call.finisher, call.zero_points, sums_of(piece),
+                         {tiles.of<float>(worker) + piece.offset * width, width},
+                         {piece.row, piece.row + piece.rows}, channels_of(group, panel));
+    });
+  };
+  parallel_for(rows.blocks() * shape_.groups * panels.count(), most * width * (depth_ + 64),
+               [&](Index begin, Index end, int worker) {
+                 for (Index task = begin; task < end; ++task) {
+                   multiply(task / panels.count(), task % panels.count(), worker);
+                 }
+               });
+  return merged_panels_.name();
+}
 
 }  // namespace
 

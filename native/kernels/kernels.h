@@ -83,6 +83,7 @@ struct ProductShape {
   Factor x, y;
   Index rows, depth, columns;
   bool y_may_be_resident;
+  DType precision = DType::float32;  // to which a float32 product may round its factors
 };
 // x, y, bias?, residual?, x_scale?, x_zero_point?, y_scale?, y_zero_point? -> out
 // bias is float32 [columns]; residual is shaped like the output. An 8-bit x needs an 8-bit y,

@@ -67,6 +67,8 @@ class Panels {
   // `sums` gets each row's sum if the product is an integer one and it is not null.
   void stage(Source from, Strides strides, Index rows, char* to, std::int32_t* sums) const;
 
+  // Products with equal keys read one tensor through the same pack, and stage rows alike.
+  const PackLayout& pack_key() const { return pack_key_; }
   Index panel_bytes() const { return panel_bytes_; }
   Index pack_bytes() const { return source_.matrices * count_ * panel_bytes_; }
   Index pack_scratch_bytes() const;

@@ -2,6 +2,7 @@
 #include <utility>
 
 #include "core/threads.h"
+#include "kernels/merging.h"
 #include "kernels/tiling.h"
 
 namespace kernelserve {
@@ -108,6 +109,17 @@ class Product final : public Kernel {
     return name_.c_str();
   }
 
+  const void* shared_weight(const Arguments& arguments) const override {
+    return panels_ && tiling_.batches() == 1 ? arguments[kY].resident : nullptr;
+  }
+
+  bool joins(const Arguments&, const Member& other) const override {
+    const auto* product = dynamic_cast<const Product*>(other.kernel);
+    return product && product->panels_->pack_key() == panels_->pack_key();
+  }
+
+  const char* run_together(const std::vector<Member>& members) const override;
+
   Index scratch_bytes() const override {
     if (!panels_) return 0;
     const Index workers = std::min<Index>(thread_count(), task_count());
@@ -117,6 +129,47 @@ class Product final : public Kernel {
   Index held_bytes() const override { return panels_ ? panels_->held_bytes() : 0; }
 
  private:
+  // What one call's tiles need on their way into its output.
+  struct Destination {
+    Target out;
+    Quantization quantization;
+    std::vector<std::int32_t> sums;  // of its rows, if y has zero points
+    bool is_exact;  // an integer product that skips the float32 tile keeps all its digits
+  };
+
+  Destination destination(Arguments& arguments) const {
+    Destination to{
+        tiling_.allocate(arguments),
+        panels_->quantization(arguments.scalar_or(kXScale, 1), arguments.scalar_or(kXZeroPoint, 0),
+                              arguments.has(kYScale) ? &arguments[kYScale] : nullptr,
+                              arguments.has(kYZeroPoint) ? &arguments[kYZeroPoint] : nullptr),
+        {},
+        false};
+    to.sums.resize(to.quantization.y_zero_points.empty() ? 0 : x_rows());
+    to.is_exact = !tiling_.has_epilogue(arguments) && item_size(to.out.dtype) >= 4;
+    return to;
+  }
+
+  // `values` are the tile's sums, and `packed` is the panel that they came from.
+  void deliver(const Arguments& arguments, const Destination& to, const Tile& tile,
+               const char* packed, float* values) const {
+    const Index width = panels_->width(), columns = tiling_.shape().columns;
+    if (panels_->is_integer()) {
+      panels_->dequantize(to.quantization, to.sums.empty() ? nullptr : &to.sums[x_row(tile)],
+                          tile.column / width, packed, values, tile.rows, tile.columns,
+                          to.is_exact ? to.out + tiling_.offset(tile) : floats(values),
+                          to.is_exact ? columns : width);
+      if (to.is_exact) return;
+    }
+    tiling_.finish(arguments, tile, {values, width}, to.out);
+  }
+
+  Index tile_cost(Index rows) const {
+    return 2 * (rows + 4) * tiling_.shape().depth * panels_->width() + kCallCost;
+  }
+  Index x_row(const Tile& tile) const {
+    return tiling_.x_matrix(tile.batch) * tiling_.shape().rows + tile.row;
+  }
   Index x_rows() const { return element_count(tiling_.shape().x.batch) * tiling_.shape().rows; }
   Index task_count() const { return tiling_.batches() * tiling_.row_blocks() * panels_->count(); }
 
@@ -140,17 +193,12 @@ class Product final : public Kernel {
 
   // With no pack, each worker packs a panel as it comes to it, and then goes down all the rows.
   void multiply_packed(Arguments& arguments, const Block* pack) const {
-    const ProductShape& shape = tiling_.shape();
     const Panels& panels = *panels_;
-    const Target out = tiling_.allocate(arguments);
-    const Quantization quantization =
-        panels.quantization(arguments.scalar_or(kXScale, 1), arguments.scalar_or(kXZeroPoint, 0),
-                            arguments.has(kYScale) ? &arguments[kYScale] : nullptr,
-                            arguments.has(kYZeroPoint) ? &arguments[kYZeroPoint] : nullptr);
-
-    std::vector<std::int32_t> sums(quantization.y_zero_points.empty() ? 0 : x_rows());
+    Destination to = destination(arguments);
     const Block staged(stages_x_ ? x_rows() * panels.row_bytes() : 0);
-    if (stages_x_) stage_x(arguments[kX].source(shape.x.dtype), staged.data(), sums.data());
+    if (stages_x_) {
+      stage_x(arguments[kX].source(tiling_.shape().x.dtype), staged.data(), to.sums.data());
+    }
     const char* x = stages_x_ ? staged.data() : arguments[kX].data;
 
     const Scratch tiles(tiling_.most_rows() * panels.width() * sizeof(float));
@@ -166,8 +214,6 @@ class Product final : public Kernel {
       return own;
     };
 
-    // An integer product that skips the float32 tile keeps all its digits.
-    const bool is_exact = !tiling_.has_epilogue(arguments) && item_size(out.dtype) >= 4;
     const Index blocks = tiling_.row_blocks(), per_batch = blocks * panels.count();
     const auto multiply = [&](Index task, int worker) {
       const Index within = task % per_batch;
@@ -175,22 +221,13 @@ class Product final : public Kernel {
       const Tile tile =
           tiling_.tile(task / per_batch, pack ? within / panels.count() : within % blocks,
                        panel * panels.width(), panels.width());
-      const Index row = tiling_.x_matrix(tile.batch) * shape.rows + tile.row;
       const char* y = packed_panel(tiling_.y_matrix(tile.batch) * panels.count() + panel, worker);
       float* values = tiles.of<float>(worker);
-      panels.multiply(x + row * panels.row_bytes(), tile.rows, y, values, scratchpads.of(worker),
-                      worker);
-      if (panels.is_integer()) {
-        panels.dequantize(quantization, sums.empty() ? nullptr : &sums[row], panel, y, values,
-                          tile.rows, tile.columns,
-                          is_exact ? out + tiling_.offset(tile) : floats(values),
-                          is_exact ? shape.columns : panels.width());
-        if (is_exact) return;
-      }
-      tiling_.finish(arguments, tile, {values, panels.width()}, out);
+      panels.multiply(x + x_row(tile) * panels.row_bytes(), tile.rows, y, values,
+                      scratchpads.of(worker), worker);
+      deliver(arguments, to, tile, y, values);
     };
-    parallel_for(task_count(),
-                 2 * (tiling_.most_rows() + 4) * shape.depth * panels.width() + kCallCost,
+    parallel_for(task_count(), tile_cost(tiling_.most_rows()),
                  [&](Index begin, Index end, int worker) {
                    for (Index task = begin; task < end; ++task) multiply(task, worker);
                  });
@@ -199,8 +236,62 @@ class Product final : public Kernel {
   Tiling tiling_;
   bool packs_only_residents_, stages_x_ = false;
   std::optional<Panels> panels_;
+  MergedPanels merged_panels_;
   std::string name_;
 };
+
+// Only the multiplying is shared. Each member stages and finishes its own rows.
+const char* Product::run_together(const std::vector<Member>& members) const {
+  const Panels& panels = merged_panels_.like(*panels_);
+  const Buffer& y = (*members[0].arguments)[kY];
+  auto pack = panels.resident_pack(y);
+  if (!pack) pack = panels.pack_all(y.data);
+
+  const auto kernel_of = [&](Index member) -> const Product& {
+    return static_cast<const Product&>(*members[member].kernel);
+  };
+  const Index count = members.size();
+  MergedRows rows;
+  std::vector<Destination> destinations;
+  for (Index member = 0; member < count; ++member) {
+    rows.add(kernel_of(member).x_rows());
+    destinations.push_back(kernel_of(member).destination(*members[member].arguments));
+  }
+  const Block staged(rows.total() * panels.row_bytes());
+  const Index staging_cost = 2 * rows.total() / count * tiling_.shape().depth * kCostPerElement;
+  parallel_for(count, staging_cost, [&](Index begin, Index end, int) {
+    for (Index member = begin; member < end; ++member) {
+      const Product& kernel = kernel_of(member);
+      kernel.stage_x((*members[member].arguments)[kX].source(kernel.tiling_.shape().x.dtype),
+                     staged.data() + rows.start_of(member) * panels.row_bytes(),
+                     destinations[member].sums.data());
+    }
+  });
+
+  const Index width = panels.width(), blocks = rows.blocks();
+  const Scratch tiles(rows.block_rows() * width * sizeof(float));
+  const Scratch scratchpads(panels.scratchpad_bytes());
+  const auto multiply = [&](Index block, Index panel, int worker) {
+    const char* packed = pack->data() + panel * panels.panel_bytes();
+    float* values = tiles.of<float>(worker);
+    panels.multiply(staged.data() + block * rows.block_rows() * panels.row_bytes(),
+                    rows.rows_in(block), packed, values, scratchpads.of(worker), worker);
+    const Index columns = std::min(width, tiling_.shape().columns - panel * width);
+    rows.for_each_piece(block, [&](const MergedRows::Piece& piece) {
+      kernel_of(piece.member)
+          .deliver(*members[piece.member].arguments, destinations[piece.member],
+                   {0, piece.row, piece.rows, panel * width, columns}, packed,
+                   values + piece.offset * width);
+    });
+  };
+  parallel_for(blocks * panels.count(), tile_cost(rows.block_rows()),
+               [&](Index begin, Index end, int worker) {
+                 for (Index task = begin; task < end; ++task) {
+                   multiply(task % blocks, task / blocks, worker);
+                 }
+               });
+  return merged_panels_.name();
+}
 
 }  // namespace
 

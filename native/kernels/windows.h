@@ -58,6 +58,7 @@ struct ConvolutionShape {
   // If not 0, the weight is a transposed convolution's with this many taps, the window is a single
   // pixel, and a group's outputs are [taps, channels]: what overlap_add takes.
   Index transposed_taps;
+  DType precision = DType::float32;  // to which a float32 convolution may round its factors
 };
 // x, weight, bias?, residual?, x_scale?, x_zero_point?, weight_scale?, weight_zero_point?,
 // out_scale?, out_zero_point? -> out

@@ -1,10 +1,13 @@
 """The module built from native/. kernels/kernels.h there describes each kernel's arguments."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 _Shape: TypeAlias = Sequence[int]
 _Input: TypeAlias = Resident | memoryview | bytes | None
+# The outputs, a line naming each step's implementation, each step's microseconds as float64, those
+# spent packing, the steps' sum, and the most calls that shared a step.
+_Outcome: TypeAlias = tuple[list[memoryview], str, bytes, float, float, int]
 
 class StepFailed(Exception):
     """args are the step that met a bad value, and a message."""
@@ -29,6 +32,8 @@ class AdamState:
 
 class Resident:
     def __init__(self, data: memoryview, is_variable: bool, /) -> None: ...
+    @property
+    def nbytes(self) -> int: ...
     def pin(self) -> None: ...
     def release(self) -> None: ...
     @property
@@ -39,25 +44,31 @@ class Executable:
     def __init__(
         self,
         input_bytes_and_alignments: Sequence[tuple[int, int]],
-        kernels_inputs_outputs_and_steps: Sequence[tuple[Kernel, list[int], list[int], int]],
+        launches: Sequence[tuple[Kernel, list[int], list[int], int, bool]],
         outputs: Sequence[int],
         steps: int,
         folded_slots_sources_and_digests: Sequence[tuple[int, list[int], bytes]],
         /,
     ) -> None: ...
-    def run(
-        self, inputs: list[_Input], cancellation: Cancellation | None, /
-    ) -> tuple[list[memoryview], str, bytes, float, float]:
-        """The outputs, a line naming each step's implementation, each step's microseconds as
-        float64, those spent packing, and the steps' sum."""
+    def run(self, inputs: list[_Input], cancellation: Cancellation | None, /) -> _Outcome: ...
     def prepare(self, inputs: list[_Input], cancellation: Cancellation | None, /) -> None: ...
 
+class Leader:
+    def __init__(self, lane: int, on_pause: Callable[[], None], /) -> None: ...
+    def attach(self) -> None: ...
+    def request_pause(self) -> None: ...
+
+def run_together(
+    calls: Sequence[tuple[Executable, list[_Input], Cancellation | None]], /
+) -> tuple[list[_Outcome | Exception], float, str]:
+    """How each call ended, the microseconds for all, and why a shared step failed if one did."""
+
 def allocate(nbytes: int, /) -> memoryview: ...
-def configure(threads: int, pool_bytes: int, /) -> None: ...
+def configure(threads: int, pool_bytes: int, /, lanes: int = 1) -> None: ...
 def set_pack_limit(nbytes: int, /) -> None: ...
 def info() -> dict[str, object]: ...
 def thread_count() -> int: ...
-def keep_workers_away() -> None: ...
+def lane_count() -> int: ...
 def release_freed_memory() -> None: ...
 def pack_stats() -> tuple[int, int, int]:
     """How many packs are kept, their bytes, and how many were ever made."""

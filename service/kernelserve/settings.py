@@ -36,6 +36,9 @@ class Settings(BaseSettings):
     threads: int | None = Field(
         None, ge=1, le=1024, description="Kernel threads; by default the CPUs this process may use"
     )
+    lanes: int | None = Field(
+        None, ge=1, description="Teams that the threads are split into; by default one for every 8"
+    )
     batching: bool = Field(True, description="Merge waiting calls that share resident weights")
     busy_poll_us: int = Field(
         400, ge=0, le=10_000, description="Microseconds to stay awake for a prompt caller"
@@ -89,7 +92,7 @@ class Settings(BaseSettings):
     max_rank: int = Field(16, ge=1, le=32, description="Dimensions of a tensor")
     max_list_inputs: int = Field(1024, ge=1, description="Tensors in a list input such as xs")
     max_steps: int = Field(4096, ge=1, description="Steps in a program")
-    max_queue: int = Field(64, ge=1, description="Requests waiting for the compute thread")
+    max_queue: int = Field(64, ge=1, description="Requests waiting for their turn")
 
     io_timeout: float = Field(15, gt=0, description="Seconds an upload or a download may stall")
     keep_alive_timeout: float = Field(75, gt=0, description="Seconds a connection may be idle")

@@ -14,6 +14,7 @@ from api.support import (
     ADD,
     added,
     head,
+    long_program,
     occupy,
     raw_request,
     receive,
@@ -117,7 +118,7 @@ def test_sigterm_fails_readiness_finishes_work_and_checkpoints(tmp_path):
     with serve("--data-dir", tmp_path, "--threads", 1) as server:
         server.request("PUT", "/v1/tensors/v", np.float32([0]))
         idle, uploading, busy = send(server, b""), send(server, request[:-1]), occupy(server)
-        queued = send(server, request)
+        queued = send(server, raw_request("/v1/run", long_program(40)))
         wait_for_metric(server, "requests_in_flight", 4)
 
         server.process.terminate()
@@ -133,7 +134,7 @@ def test_sigterm_fails_readiness_finishes_work_and_checkpoints(tmp_path):
         with idle:
             assert server.process.wait(PATIENCE) == 0
     with serve("--data-dir", tmp_path, port=server.port) as server:
-        assert server.request("GET", "/v1/tensors/v").body.tolist() == [2]
+        assert server.request("GET", "/v1/tensors/v").body.tolist() == [1]
 
 
 def test_work_is_taken_during_the_drain_delay_and_a_stalled_caller_is_not_awaited():

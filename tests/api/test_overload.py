@@ -1,6 +1,4 @@
-"""What happens while the compute thread is busy."""
-
-import select
+"""What happens while every lane is busy."""
 
 import numpy as np
 import pytest
@@ -10,15 +8,14 @@ from api.support import (
     added,
     long_program,
     metric,
-    occupy,
     raw_request,
-    receive,
     refusal,
     send,
     wait_for_metric,
 )
 from harness import serve, wait_until
 from runtime.support import ok, read, step, variable
+from runtime.waiting import answers, endless_steps, queued, running
 
 
 def increment(name):
@@ -26,33 +23,28 @@ def increment(name):
 
 
 def test_a_full_queue_refuses_while_health_checks_answer(small):
-    with occupy(small) as busy:
-        waiting = [send(small, raw_request("/v1/ops/add", ADD)) for _ in range(2)]
-        wait_for_metric(small, "queue_depth", 2)
+    with running(small, endless_steps(size=2048), priority=1):
+        waiting = [queued(small, raw_request("/v1/run", long_program(1))) for _ in range(2)]
 
-        refused = small.request("POST", "/v1/ops/add", ADD)
+        refused = small.request("POST", "/v1/run", long_program(1))
         assert refusal(refused) == (429, "queue_full") and refused.headers["Retry-After"] == "1"
         assert small.request("GET", "/healthz").status == 200
         assert small.request("GET", "/readyz").status == 200
-        assert not select.select([busy], [], [], 0)[0], "the long program has ended already"
-
-        assert receive(busy).status == 200
-        for connection in waiting:
-            with connection:
-                assert added(receive(connection))
+        assert added(small.request("POST", "/v1/ops/add", ADD)), "a tiny call needs no place"
+    assert [reply.status for reply in answers(waiting)] == [200, 200]
 
 
 def test_work_is_dropped_if_its_deadline_has_passed_or_its_caller_has_gone(small):
     small.request("PUT", "/v1/tensors/dropped", np.float32([0]))
     update = ("/v1/ops/axpy", increment("dropped"))
     gone = metric(small, "errors_total", code="caller_gone")
-    with occupy(small) as busy:
+    reader = [step("add", "seed", x="x", y={"ref": "dropped"}), *endless_steps("seed", 2048)]
+    with running(small, reader):
         with send(small, raw_request(*update)):
             wait_for_metric(small, "queue_depth", 1)
         late = small.request("POST", *update, {"Kernelserve-Timeout-Ms": "20"})
         assert refusal(late) == (504, "deadline_exceeded")
-        assert receive(busy).status == 200
-    wait_for_metric(small, "errors_total", gone + 1, code="caller_gone")
+    wait_for_metric(small, "errors_total", gone + 2, code="caller_gone")
 
     assert small.request("POST", *update, {"Kernelserve-Timeout-Ms": "60000"}).status == 200
     assert small.request("GET", "/v1/tensors/dropped").body.tolist() == [1]
@@ -113,7 +105,7 @@ def test_a_deadline_is_answered_while_the_work_ahead_still_runs(unlimited):
     with start(unlimited, endless("steps")):
         for milliseconds in range(1, 40):
             headers = {"Kernelserve-Timeout-Ms": f"{milliseconds * 0.7}"}
-            late = unlimited.request("POST", "/v1/ops/add", ADD, headers)
+            late = unlimited.request("POST", "/v1/ops/axpy", increment("v"), headers)
             assert refusal(late) == (504, "deadline_exceeded")
 
 

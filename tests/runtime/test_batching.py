@@ -1,197 +1,184 @@
 """Calls that wait behind a long one are merged, and nobody can tell from their results."""
 
-import contextlib
-
 import ml_dtypes
 import numpy as np
 import pytest
-from numpy.testing import assert_allclose, assert_array_equal
-from prometheus_client.parser import text_string_to_metric_families
+from numpy.testing import assert_array_equal
 
-from harness import MSGPACK, encode, read_reply, serve, wait_until
-from runtime.support import constant, integers, ok, post, refused, step
+from api.support import metric, raw_request, wait_for_metric
+from harness import QUEUEING, serve
+from onnx_models import parse
+from runtime.support import constant, integers, ok, post, refused, step, upload_file, variable
+from runtime.waiting import (
+    answers,
+    assert_as_if_alone,
+    behind_a_long_call,
+    companions,
+    merged,
+    queued,
+    running,
+)
+from served_models import encoded, encoder
 
 WIDTH = 32
 
 
-def total(server, metric):
-    text = server.request("GET", "/metrics", headers={"Accept": None}).body.decode()
-    samples = (each for family in text_string_to_metric_families(text) for each in family.samples)
-    return sum(each.value for each in samples if each.name == f"kernelserve_{metric}")
-
-
-def companions(server):
-    """Over all calls so far, how many others each one ran with. A batch of n adds n * (n - 1)."""
-    return total(server, "batch_size_sum") - total(server, "batch_size_count")
-
-
-def behind_a_long_call(server, calls):
-    """The replies to `calls`, which queue up in order before the server is let go on."""
-    steps = [step("add", "h0", x=np.zeros((1024, 1), np.float32), y=np.zeros(1024, np.float32))]
-    steps += [step("matmul", f"h{n + 1}", x=f"h{n}", y="h0") for n in range(4000)]
-    steps += [step("reduce_sum", "y", x="h4000")]
-
-    def arrived():
-        plans = total(server, "cache_hits_total") + total(server, "cache_misses_total")
-        return plans, total(server, "queue_depth") + total(server, "errors_total")
-
-    def send(path, body):
-        connection = stack.enter_context(contextlib.closing(server.connect()))
-        connection.request("POST", path, encode(body), {"Content-Type": MSGPACK})
-        return connection
-
-    with contextlib.ExitStack() as stack:
-        plans, settled = arrived()
-        long = send("/v1/run", {"inputs": {}, "steps": steps, "outputs": ["y"]})
-        wait_until(lambda: arrived()[0] > plans and arrived()[1] == settled, "the long call")
-        connections = []
-        for op, inputs, attrs in calls:
-            connections.append(send(f"/v1/ops/{op}", {"inputs": inputs, "attrs": attrs}))
-            wait_until(lambda: arrived()[1] == settled + len(connections), "a call to queue")
-        long.close()
-        return [read_reply(connection.getresponse()) for connection in connections]
-
-
-def merged(server, calls, batches):
-    """The replies to `calls`, which must run in batches of these sizes, and otherwise alone."""
-    before, failed = companions(server), total(server, "failed_merges_total")
-    replies = behind_a_long_call(server, calls)
-    assert companions(server) - before == sum(n * (n - 1) for n in batches)
-    assert total(server, "failed_merges_total") == failed
-    return replies
-
-
-def assert_as_if_alone(server, calls, batches, tolerance=1e-5):
-    replies = merged(server, calls, batches)
-    for call, reply in zip(calls, replies, strict=True):
-        alone = post(server, *call)
-        if alone.status != 200:
-            assert (reply.status, reply.body) == (alone.status, alone.body)
-            continue
-        assert ok(reply)["outputs"].keys() == alone.body["outputs"].keys()
-        for name, expected in alone.body["outputs"].items():
-            actual = reply.body["outputs"][name]
-            assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
-            assert_allclose(actual.astype(float), expected.astype(float), atol=tolerance)
-    return replies
+@pytest.fixture(scope="module")
+def server(queueing):
+    return queueing
 
 
 @pytest.fixture(scope="module")
-def weights(server):
-    shapes = {"weight_x": (WIDTH, 4 * WIDTH), "weight_h": (WIDTH, 4 * WIDTH), "bias": (4 * WIDTH,)}
-    return {name: constant(server, integers(*shape) / 16) for name, shape in shapes.items()}
+def y(server):
+    return constant(server, integers(WIDTH, 128))
 
 
-def sequence(steps, *more, dtype=np.float32):
-    return integers(steps, *more, WIDTH, seed=steps, dtype=dtype)
+def rows(count, *more, dtype=np.float32):
+    return integers(count, *more, WIDTH, seed=count, dtype=dtype)
 
 
-@pytest.mark.parametrize("attrs", [{}, {"reverse": True}])
-def test_merged_sequences_equal_lone_ones(server, weights, attrs):
-    calls = [("lstm", {"x": sequence(n), **weights}, attrs) for n in (5, 1, 12, 0, 7, 7)]
-    for reply in assert_as_if_alone(server, calls, [5]):
+def calls_to(server, model, inputs):
+    path = f"/v1/models/{ok(upload_file(server, model))['name']}"
+    calls = [(path, {"inputs": each}) for each in inputs]
+    for call in calls:
+        server.request("POST", *call)  # so that it has its plan
+    return calls
+
+
+@pytest.mark.parametrize("dtype", [np.float32, ml_dtypes.bfloat16])
+def test_merged_products_equal_lone_ones(server, y, dtype):
+    xs = [rows(n, dtype=dtype) for n in (1, 3, 8, 1, 70)] + [rows(2, 3, dtype=dtype)]
+    calls = [("matmul", {"x": x, "y": y, "bias": integers(128)}, {}) for x in xs]
+    for reply in assert_as_if_alone(server, calls, [6], tolerance=0):
         *phases, whole = reply.body["timing"].values()
         assert min(phases) >= 0
         assert sum(phases) == pytest.approx(whole, abs=1)
 
 
-def test_merged_sequences_keep_their_own_lengths_states_and_layouts(server, weights):
-    def state(batch, seed):
-        return {"h0": integers(batch, WIDTH, seed=seed) / 4, "c0": integers(batch, WIDTH) / 4}
-
-    inputs = [
-        {"x": sequence(5)},
-        {"x": sequence(6), **state(1, 1)},
-        {"x": sequence(4), **state(1, 2)},
-        {"x": sequence(9), "lengths": [4, 0, 5]},
-        {"x": sequence(7), "lengths": [1, 6], **state(2, 3)},
-        {"x": sequence(8), "lengths": [5, 3], **state(2, 4)},
-        {"x": sequence(3, 2)},
-        {"x": sequence(4, 2), "lengths": [2, 4]},
-    ]
-    assert_as_if_alone(server, [("lstm", each | weights, {}) for each in inputs * 2], [2, 4, 2, 4])
-
-
-@pytest.mark.parametrize("dtype", [np.float32, ml_dtypes.bfloat16])
-def test_merged_products_equal_lone_ones(server, weights, dtype):
-    shared = {"y": weights["weight_x"], "bias": weights["bias"]}
-    xs = [sequence(n, dtype=dtype) for n in (1, 3, 0, 8, 1)]
-    xs += [sequence(2, 3, dtype=dtype), sequence(1, dtype=dtype)[0]]
-    assert_as_if_alone(server, [("matmul", {"x": x, **shared}, {}) for x in xs], [4], tolerance=0)
-
-
-def test_calls_that_differ_in_more_than_their_rows_keep_the_difference(server, weights):
-    y, x = weights["weight_x"], sequence(WIDTH)
+def test_calls_that_differ_in_more_than_their_rows_keep_the_difference(server, y):
+    x = rows(WIDTH)
     quantised = {"x": x.astype(np.int8), "y": constant(server, integers(WIDTH, 8, dtype=np.int8))}
     calls = [
         ("matmul", {"x": x, "y": y}, {}),
-        ("matmul", {"x": x, "y": constant(server, integers(WIDTH, 4 * WIDTH, seed=1))}, {}),
+        ("matmul", {"x": x[:0], "y": y}, {}),
+        ("matmul", {"x": x[0], "y": y}, {}),
+        ("matmul", {"x": x, "y": constant(server, integers(WIDTH, 128, seed=1))}, {}),
         ("matmul", {"x": x, "y": y}, {"activation": "relu"}),
         ("matmul", {"x": x, "y": y}, {"transpose_x": True}),
         ("matmul", {"x": x.astype(np.float16), "y": y}, {}),
         *(("matmul", {"x": x, "y": y, "bias": integers(128, seed=n)}, {}) for n in (1, 2)),
         *(("matmul", {"x": x, "y": y, "bias": n}, {}) for n in (1.0, 2.0)),
-        ("matmul", {"x": x, "y": y, "residual": constant(server, integers(WIDTH, 128))}, {}),
+        *(("matmul", {"x": x, "y": y, "residual": integers(32, 128, seed=n)}, {}) for n in (1, 2)),
         ("matmul", {"x": x, "y": constant(server, integers(2, WIDTH, 4))}, {}),
         *(("matmul", quantised, {"x_scale": scale}) for scale in (0.5, 2.0)),
+        *(("matmul", quantised, {"x_zero_point": zero}) for zero in (-1, 2)),
         ("mul", {"x": x.reshape(-1, 4, 8), "y": y}, {}),
     ]
-    assert_as_if_alone(server, calls * 2, [2] * 7, tolerance=0)
+    before = companions(server)
+    for call, reply in zip(calls * 2, behind_a_long_call(server, calls * 2), strict=True):
+        alone = ok(post(server, *call))["outputs"]["out"]
+        assert_array_equal(ok(reply)["outputs"]["out"], alone, strict=True)
+    assert companions(server) - before > len(calls)
 
 
-def test_one_callers_nan_reaches_nobody_else(server, weights):
-    poisoned = sequence(6)
+def test_one_callers_nan_reaches_nobody_else(server, y):
+    poisoned = rows(6)
     poisoned[2, :2] = np.nan, np.inf
-    xs = [sequence(4), poisoned, sequence(9), sequence(6)]
-    for op, shared in (("lstm", weights), ("matmul", {"y": weights["weight_x"]})):
-        replies = assert_as_if_alone(server, [(op, {"x": x, **shared}, {}) for x in xs], [4])
-        has_nan = [any(np.isnan(x).any() for x in r.body["outputs"].values()) for r in replies]
-        assert has_nan == [False, True, False, False]
+    calls = [("matmul", {"x": x, "y": y}, {}) for x in (rows(4), poisoned, rows(9))]
+    replies = assert_as_if_alone(server, calls, [3], tolerance=0)
+    assert [np.isnan(each.body["outputs"]["out"]).any() for each in replies] == [0, 1, 0]
 
 
-def test_one_callers_mistake_fails_nobody_else(server, weights):
-    # The two wrong totals would cancel out in a merged batch.
-    lengths = [[2, 4], [2, 5], [3, 3], [2, 3], [7, -1], [6, 0]]
-    calls = [("lstm", {"x": sequence(6), "lengths": each, **weights}, {}) for each in lengths]
-    calls += [("lstm", {"x": sequence(n), **weights}, {}) for n in (2, 3)]
-    calls += [("lstm", {"x": integers(6, WIDTH + 1), **weights}, {})]
-    replies = assert_as_if_alone(server, calls, [3, 2])
-    assert [reply.status for reply in replies] == [200, 422, 200, 422, 422, 200, 200, 200, 422]
+def test_calls_to_a_model_merge_whatever_their_lengths(server):
+    ids = [integers(*shape, dtype=np.int64) + 3 for shape in ((1, 5), (2, 1), (1, 16), (3, 7))]
+    calls = calls_to(server, encoder(width=WIDTH), [{"ids": each} for each in ids])
+    for each, reply in zip(ids, merged(server, calls, [4]), strict=True):
+        assert_array_equal(ok(reply)["outputs"]["hidden"], encoded(each, width=WIDTH))
 
 
-def test_waiting_calls_see_the_version_of_a_variable_that_they_report(server, new_variable):
+def test_one_callers_mistake_fails_nobody_else(server):
+    ids = [np.array([each]) for each in ([1, 2], [1, 99, 2], [3, 4, 5])]
+    calls = calls_to(server, encoder(width=WIDTH), [{"ids": each} for each in ids])
+    replies = assert_as_if_alone(server, calls, [2], tolerance=0)
+    assert [reply.status for reply in replies] == [200, 422, 200]
+
+
+def test_different_programs_share_a_weight(server, y):
+    first = [step("relu", "h", x=rows(3)), step("matmul", "out", x="h", y=y)]
+    second = [step("matmul", "h", x=rows(5), y=y), step("softmax", "out", x="h")]
+    calls = [("/v1/run", {"steps": steps, "outputs": ["out"]}) for steps in (first, second)]
+    assert_as_if_alone(server, calls, [2], tolerance=0)
+
+
+def test_a_dynamically_quantised_model_scales_each_caller_alone(server):
+    text = f"""(float[n, {WIDTH}] x) => (float[n, 48] y) {{
+        q, scale, zero = DynamicQuantizeLinear(x)
+        sums = MatMulInteger(q, w, zero)
+        reals = Cast<to = 1>(sums)
+        y = Mul(reals, scale)
+    }}"""
+    model = parse(text, w=integers(WIDTH, 48, dtype=np.int8))
+    xs = [rows(3) / 1000, rows(5) * 1000, rows(2) + 7]
+    assert_as_if_alone(server, calls_to(server, model, [{"x": x} for x in xs]), [3], tolerance=0)
+
+
+@pytest.mark.parametrize(("kernel", "channels"), [(1, 32), (3, 32), (3, 256)])
+def test_convolutions_merge_at_equal_sizes(server, kernel, channels):
+    weight = constant(server, integers(channels, channels, kernel, kernel))
+    xs = [integers(n, channels, 7, 7, seed=n) for n in (1, 2, 1)] + [integers(1, channels, 9, 5)]
+    calls = [("conv", {"x": x, "weight": weight}, {"padding": kernel // 2}) for x in xs]
+    before = companions(server)
+    for call, reply in zip(calls, behind_a_long_call(server, calls), strict=True):
+        assert_array_equal(ok(reply)["outputs"]["out"], ok(post(server, *call))["outputs"]["out"])
+    assert companions(server) - before >= 3 * 2
+
+
+def test_a_caller_who_leaves_a_group_stops_nobody_else(server):
+    weight = constant(server, np.eye(2048, dtype=np.float32))
+    steps = [step("matmul", f"h{n + 1}", x=f"h{n}", y=weight) for n in range(400)]
+    xs = [integers(4, 2048, seed=n) for n in range(3)]
+    bodies = [{"inputs": {"h0": x}, "steps": steps, "outputs": ["h400"]} for x in xs]
+    gone = metric(server, "errors_total", code="caller_gone")
+    with running(server, priority=1):
+        leaving, *staying = (queued(server, raw_request("/v1/run", each)) for each in bodies)
+    wait_for_metric(server, "queue_depth", 0)
+    leaving.close()
+    for x, reply in zip(xs[1:], answers(staying), strict=True):
+        assert_array_equal(ok(reply)["outputs"]["h400"], x)
+    wait_for_metric(server, "errors_total", gone + 2, code="caller_gone")
+
+
+def test_waiting_calls_keep_their_places_among_updates(server):
     ones = np.ones((WIDTH, WIDTH), np.float32)
-    ref = new_variable(0 * ones)
+    ref = variable(server, "merged", 0 * ones)
     product = ("matmul", {"x": ones[:1], "y": ref}, {})
-    first = ok(post(server, *product))["variables"][ref["ref"]]
+    first = ok(post(server, *product))["variables"]["merged"]
     update = ("axpy", {"x": ones, "y": ref}, {"in_place": True})
     stale = ("matmul", {"x": ones[:1], "y": ref | {"epoch": first["epoch"] + 1}}, {})
-    *replies, last = behind_a_long_call(server, [product, product, update] * 3 + [product, stale])
+    calls = [product, product, update] * 3 + [product, stale]
+    *replies, last = merged(server, calls, [2, 2, 2])
     refused(last, 409, "epoch_mismatch")
-    for body in map(ok, replies):
-        updates = body["variables"][ref["ref"]]["version"] - first["version"]
+    for body, updates in zip(map(ok, replies), [0, 0, 1, 1, 1, 2, 2, 2, 3, 3], strict=True):
+        assert body["variables"]["merged"]["version"] == first["version"] + updates
         assert_array_equal(body["outputs"].get("out", updates * WIDTH), updates * WIDTH)
 
 
-def test_a_lone_call_is_a_batch_of_one(server, weights):
+def test_a_lone_call_is_a_batch_of_one(server, y):
     before = companions(server)
     for n in range(1, 5):
-        server.call("lstm", {"x": sequence(n), **weights})
+        server.call("matmul", {"x": rows(n), "y": y})
     assert companions(server) == before
 
 
-def test_calls_within_the_limits_are_not_refused_for_being_merged():
-    with serve("--max-request-bytes", "16MiB") as server:
-        weight = integers(1, 4096)
-        call = ("matmul", {"x": integers(400, 1), "y": constant(server, weight)}, {})
-        for reply in behind_a_long_call(server, [call] * 4):
-            assert_array_equal(ok(reply)["outputs"]["out"], integers(400, 1) @ weight)
-        assert total(server, "failed_merges_total") == 1
-        server.wait_for_log("a batch failed.*max_request_bytes")
+def test_a_group_stays_within_the_memory_of_one_request():
+    with serve("--max-request-bytes", "32MiB", "--threads", 2) as server:
+        x, weight = integers(800, 1), integers(1, 4096)  # 12.5 MiB of results
+        call = ("matmul", {"x": x, "y": constant(server, weight)}, {})
+        for reply in merged(server, [call] * 4, [2, 2]):
+            assert_array_equal(ok(reply)["outputs"]["out"], x @ weight)
 
 
 def test_batching_can_be_turned_off():
-    with serve("--no-batching") as server:
-        call = ("matmul", {"x": sequence(1), "y": constant(server, integers(WIDTH, 8))}, {})
-        assert [reply.status for reply in behind_a_long_call(server, [call] * 6)] == [200] * 6
-        assert companions(server) == 0
+    with serve("--no-batching", "--threads", 2, program=QUEUEING) as server:
+        call = ("matmul", {"x": rows(1), "y": constant(server, integers(WIDTH, 8))}, {})
+        assert [reply.status for reply in merged(server, [call] * 6, [])] == [200] * 6

@@ -49,7 +49,7 @@ def test_a_small_call_stays_on_the_loop():
     ids=lambda call: call.op,
 )
 def test_as_many_elements_in_narrow_or_scattered_rows_do_not(call):
-    assert thread_that_runs(call).name == "compute"
+    assert thread_that_runs(call).name.startswith("lane")
 
 
 def test_an_attached_constant_is_hashed_elsewhere(monkeypatch):

@@ -9,8 +9,8 @@ from functools import partial
 
 from starlette.types import Receive
 
+from kernelserve._native import allocate
 from kernelserve.errors import ServiceError
-from kernelserve.runtime.buffers import allocate
 from kernelserve.settings import Settings
 
 from .encoding import Body

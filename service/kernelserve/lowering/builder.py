@@ -18,6 +18,8 @@ from .slots import Slot
 
 _ABSENT = -1
 _LAUNCH_BYTES = 1024
+# Merged calls take launches up to this long, about 100 µs, on a thread each.
+_LIGHT_WORK = 1e7
 
 
 class _Launch(NamedTuple):
@@ -26,6 +28,7 @@ class _Launch(NamedTuple):
     outputs: list[int]
     scratch_bytes: int
     step: int
+    is_light: bool
 
 
 class PlanBuilder:
@@ -86,8 +89,9 @@ class PlanBuilder:
         kernel = self._kernels.get(key) or self._kernels.setdefault(key, build())
         scratch_bytes += kernel.scratch_bytes
         step = self._launches[-1].step if self._launches else 0
+        is_light = isinstance(work, int) and work <= _LIGHT_WORK
         self._launches.append(
-            _Launch(kernel, _indices(inputs), _indices(outputs), scratch_bytes, step)
+            _Launch(kernel, _indices(inputs), _indices(outputs), scratch_bytes, step, is_light)
         )
 
     def owned(self, slot: Slot) -> Slot:
@@ -116,9 +120,9 @@ class PlanBuilder:
                 place.append(len(self._slots))
                 self._slots.append(slot)
         place.append(_ABSENT)  # which is where an index of -1 leads
-        for kernel, reads, writes, scratch_bytes, _ in part._launches:
+        for kernel, reads, writes, scratch_bytes, _, is_light in part._launches:
             reads, writes = [place[each] for each in reads], [place[each] for each in writes]
-            self._launches.append(_Launch(kernel, reads, writes, scratch_bytes, step))
+            self._launches.append(_Launch(kernel, reads, writes, scratch_bytes, step, is_light))
         return place
 
     def cost(self, outputs: Sequence[Slot]) -> Cost:
@@ -151,8 +155,8 @@ class PlanBuilder:
         return _native.Executable(
             [(-1 if slot.ragged else slot.nbytes, ITEM_SIZES[slot.dtype]) for slot in inputs],
             [
-                (kernel, [place[each] for each in reads], [place[each] for each in writes], step)
-                for kernel, reads, writes, _, step in self._launches
+                (kernel, [place[at] for at in reads], [place[at] for at in writes], step, is_light)
+                for kernel, reads, writes, _, step, is_light in self._launches
             ],
             [place[slot.index] for slot in outputs],
             steps,

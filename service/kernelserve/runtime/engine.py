@@ -8,7 +8,6 @@ import math
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
-from dataclasses import replace
 from functools import partial
 from time import perf_counter
 from typing import Any
@@ -24,11 +23,14 @@ from kernelserve.state.idempotency import AppliedWrites
 from kernelserve.state.store import Store, Variable, is_constant
 from kernelserve.wire import Ref, Tensor
 
+from . import runs
 from .binding import Binding, Bound
 from .budget import Budget
 from .cache import PlanCache
-from .execution import Execution, Shared
+from .execution import Execution, Shared, SplitExecution
+from .jobs import Holds, Task
 from .machine import usable_cpus
+from .merging import Merger
 from .models import Model
 from .padding import Split
 from .persistence import Persistence, copy_of
@@ -36,12 +38,13 @@ from .planning import Planning
 from .programs import BoundProgram
 from .registry import Registry
 from .repository import Repository
-from .scheduler import Scheduler, Task
+from .scheduler import Scheduler
 
 # Anything larger takes long enough to bind or to hash that the event loop should not.
 _MANY_STEPS = 256
 _MANY_BYTES = 1 << 20
 _LONG_BODY = 64 << 10
+_THREADS_A_LANE = 8
 
 Request = Call | Program | ModelRun | ModelShapes
 
@@ -50,8 +53,12 @@ class Engine:
     def __init__(self, settings: Settings) -> None:
         loop = asyncio.get_running_loop()
         self._budget = budget = Budget(settings)
+        threads = settings.threads or usable_cpus()
+        lanes = settings.lanes or max(threads // _THREADS_A_LANE, 1)
+        if lanes > threads:
+            raise StartupError(f"--lanes is {lanes}, but there are only {threads} threads")
         try:
-            _native.configure(settings.threads or usable_cpus(), budget.idle_bytes)
+            _native.configure(threads, budget.idle_bytes, lanes)
             self._info = _native.info()
         except ValueError as error:
             raise StartupError(str(error)) from None
@@ -65,10 +72,14 @@ class Engine:
             holds_variables=settings.variables,
         )
         self._applied = AppliedWrites(budget.replay_bytes)
-        self._scheduler = Scheduler(settings.max_queue, batching=settings.batching)
-        # Seconds of Python, which would hold up every call if they took a turn with the kernels.
-        self._loader = Scheduler(settings.max_queue, name="loader")
-        self._builder = Scheduler(settings.max_queue, name="builder")
+        self._scheduler = Scheduler(
+            "variables", settings.max_queue, lanes=lanes, merges=settings.batching
+        )
+        # Python that takes seconds for a file, a second for a model's plan, and less for a
+        # program's. None waits for a slower kind.
+        self._loader = Scheduler("loader", settings.max_queue)
+        self._builder = Scheduler("builder", settings.max_queue)
+        self._planner = Scheduler("planner", settings.max_queue)
         self._models = Registry(settings, self._store, partial(_call_soon, loop, self._forget))
         self.repository = Repository(
             settings.models,
@@ -90,8 +101,9 @@ class Engine:
         self._store.max_bytes = settings.max_store_bytes
         _native.set_pack_limit(settings.pack_bytes)
         self._cache = PlanCache(settings.cache_entries, settings.cache_bytes, _limits(settings))
-        self._shared = Shared(self._cache, self._store, self._applied)
-        self._planning = Planning(self._cache, self._scheduler, self._builder)
+        self._scheduler.limit_memory(settings.max_request_bytes)
+        self._shared = Shared(Merger(), self._store, self._applied)
+        self._planning = Planning(self._cache, self._scheduler, self._planner, self._builder)
 
     async def start(self, plans: Iterable[Call | Program | ModelShapes]) -> None:
         """Returns when the models' shapes and `plans` are warm."""
@@ -116,8 +128,8 @@ class Engine:
             if self._persistence:
                 await self._persistence.close()
         finally:  # A thread that is inside a kernel when the interpreter ends would crash it.
-            await self._loader.idle()
-            await self._builder.idle()
+            for scheduler in (self._loader, self._builder, self._planner, self._scheduler):
+                await scheduler.idle()
 
     async def execute(self, request: Call | Program | ModelRun, caller: Caller) -> Result:
         started = perf_counter()
@@ -126,30 +138,25 @@ class Engine:
             if caller.admit_reply:
                 caller.admit_reply(replayed.extents())
             return replayed
-        if caller.body_bytes > _LONG_BODY and _is_slow_to_bind(request):
+        if caller.body_bytes > _LONG_BODY and self._is_slow_to_bind(request):
             bound = await asyncio.to_thread(self._bind, request)
         else:
             bound = self._bind(request)
-        if isinstance(bound, Bound):
-            return await self._run(bound, caller, started)
-        if caller.admit_reply:
-            caller.admit_reply(bound.extents)
-        each = replace(caller, admit_reply=None)
-        results = [await self._run(part, each, perf_counter()) for part in bound.parts]
-        return replace(
-            results[0],
-            outputs=bound.join([result.outputs for result in results]),
-            prepare_us=sum(result.prepare_us for result in results),
-            compute_us=sum(result.compute_us for result in results),
-        )
-
-    async def _run(self, bound: Bound, caller: Caller, started: float) -> Result:
-        plan, cache = self._cache.find(bound.key), "hit"
-        seconds = perf_counter() - started
-        if plan is None:
-            plan, building = await self._planning.build(bound, self._cache.limits, caller)
-            seconds, cache = seconds + building, "miss"
-        result = await self._scheduler.run(Execution(self._shared, plan, bound, cache, caller))
+        seconds, parts, limits = perf_counter() - started, [], self._cache.limits
+        for each in bound.parts if isinstance(bound, Split) else (bound,):
+            plan, cache = self._cache.find(each.key), "hit"
+            if plan is None:
+                plan, building = await self._planning.build(each, limits, caller)
+                seconds, cache = seconds + building, "miss"
+            parts.append(runs.admit(plan, each.binding, cache, limits))
+        job: Execution
+        if isinstance(bound, Split):
+            job = SplitExecution(self._shared, bound, parts, caller)
+            limits.check(job.memory, job.work)
+        else:
+            profile = bool(caller.profile) if bound.imported else caller.profile
+            job = Execution(self._shared, parts[0], caller, profile)
+        result = await self._scheduler.run(job)
         result.prepare_us += seconds * 1e6
         if bound.content:
             result.revision = bound.content.revision
@@ -193,7 +200,7 @@ class Engine:
             variable, created = self._store.assign(name, tensor, if_absent=if_absent)
             return variable.describe() | {"created": created}
 
-        return await self._write_once(assign, caller, len(tensor.data) * ELEMENT_WORK)
+        return await self._write_once(name, assign, caller, len(tensor.data) * ELEMENT_WORK)
 
     async def get(self, name: str, caller: Caller) -> tuple[Tensor, dict[str, Any]]:
         stored = self._store.get(name)
@@ -202,8 +209,9 @@ class Engine:
         if not isinstance(stored, Variable):
             return Tensor(stored.dtype, stored.shape, stored.data), stored.describe()
         work = len(stored.data) * ELEMENT_WORK
+        caller = Caller(gone=caller.gone)
         return await self._scheduler.run(
-            Task(lambda: (copy_of(stored), stored.describe()), Caller(gone=caller.gone), work)
+            Task(lambda: (copy_of(stored), stored.describe()), caller, work, Holds({name}))
         )
 
     async def delete(self, name: str, caller: Caller) -> None:
@@ -213,7 +221,7 @@ class Engine:
             self._store.delete(name)
             return {}
 
-        await self._write_once(remove, caller, 0)
+        await self._write_once(name, remove, caller, 0)
 
     async def checkpoint(self) -> dict[str, Any]:
         self._store.require_variables()
@@ -250,7 +258,7 @@ class Engine:
 
     @property
     def failed_merges(self) -> int:
-        return self._scheduler.failed_merges
+        return self._shared.merger.failures
 
     def _bind(self, request: Request) -> Bound | Split:
         if isinstance(request, Call):
@@ -268,8 +276,12 @@ class Engine:
         except ServiceError as error:
             raise (error if is_constant(model.name) else error.within(model.name)) from None
 
+    def _is_slow_to_bind(self, request: Request) -> bool:
+        is_cut = isinstance(request, ModelRun) and self.model(request.name).get("skip_padding")
+        return bool(is_cut) or _is_long(request)
+
     async def _bind_anywhere(self, request: Request) -> Bound:
-        slow = _is_slow_to_bind(request)
+        slow = _is_long(request)
         bound = await asyncio.to_thread(self._bind, request) if slow else self._bind(request)
         assert isinstance(bound, Bound)
         return bound
@@ -301,14 +313,15 @@ class Engine:
             _native.release_freed_memory()
 
     async def _write_once(
-        self, write: Callable[[], dict[str, Any]], caller: Caller, work: int
+        self, name: str, write: Callable[[], dict[str, Any]], caller: Caller, work: int
     ) -> dict[str, Any]:
         def attempt() -> dict[str, Any]:
             if (summary := self._applied.summary(caller)) is None:
                 self._applied.note(caller, summary := write())
             return dict(summary)
 
-        return await self._scheduler.run(Task(attempt, caller, work))
+        holds = Holds.of_writer(caller, set(), {name})
+        return await self._scheduler.run(Task(attempt, caller, work, holds))
 
 
 def _call_soon(loop: asyncio.AbstractEventLoop, *call: Any) -> None:
@@ -320,7 +333,7 @@ def _limits(settings: Settings) -> Limits:
     return Limits(settings.max_request_bytes, settings.max_request_work, settings.max_rank)
 
 
-def _is_slow_to_bind(request: Request) -> bool:
+def _is_long(request: Request) -> bool:
     """Whether it has many steps, lists to convert, or tensors to hash."""
     if isinstance(request, ModelShapes):
         return False

@@ -19,7 +19,8 @@ from kernelserve.state.idempotency import AppliedWrites
 from kernelserve.state.store import Store, Stored, Variable
 from kernelserve.wire import Tensor
 
-from .scheduler import Scheduler, Task
+from .jobs import EVERY_VARIABLE, Holds, Task
+from .scheduler import Scheduler
 
 _log = logging.getLogger("kernelserve")
 
@@ -96,7 +97,7 @@ class Persistence:
 
     async def _write(self) -> dict[str, Any]:
         async with self._writing:
-            task = Task(self._snapshot, Caller(), math.inf)
+            task = Task(self._snapshot, Caller(), math.inf, Holds({EVERY_VARIABLE}))
             snapshot, writes = await self._scheduler.run(task, bounded=False)
             self._saved_writes = None
             size = await asyncio.wrap_future(self._writer.submit(self._folder.write, snapshot))

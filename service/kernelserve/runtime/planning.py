@@ -14,9 +14,10 @@ from kernelserve.messages import Caller, ModelShapes
 from .binding import Bound
 from .cache import PlanCache
 from .execution import Build, Warming
+from .jobs import Task
 from .key import PlanKey
 from .models import Model
-from .scheduler import Scheduler, Task
+from .scheduler import Scheduler
 
 # A longer program takes long enough to plan that the event loop should not.
 _FEW_STEPS = 16
@@ -27,9 +28,12 @@ _RECENT_SHAPES = 8
 class Planning:
     """With no `caller`, the work is the server's own, and a full queue does not refuse it."""
 
-    def __init__(self, cache: PlanCache, compute: Scheduler, builder: Scheduler) -> None:
+    def __init__(
+        self, cache: PlanCache, compute: Scheduler, planner: Scheduler, builder: Scheduler
+    ) -> None:
         self._cache = cache
         self._compute = compute
+        self._planner = planner
         self._builder = builder
         self._builds = WeakValueDictionary[PlanKey, Build]()
 
@@ -41,7 +45,7 @@ class Planning:
         if bound.steps <= _FEW_STEPS and not bound.imported:
             return build.finish()
         task = Task(self._builds.setdefault(bound.key, build).finish, caller or Caller(), math.inf)
-        scheduler = self._builder if bound.imported else self._compute
+        scheduler = self._builder if bound.imported else self._planner
         return await scheduler.run(task, bounded=caller is not None)
 
     async def warm(self, bound: Bound, limits: Limits, caller: Caller | None = None) -> bool:

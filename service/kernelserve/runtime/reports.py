@@ -1,8 +1,10 @@
-"""The two forms of a result's `kernels` that `profile` asks for."""
+"""A result's `kernels`: the two forms that `profile` asks for, and those of a merged run."""
 
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
+from itertools import chain
 
 from kernelserve.lowering.plan import Plan
 from kernelserve.messages import Reports
@@ -13,6 +15,24 @@ from .binding import Binding
 def profiled(reports: Reports, plan: Plan, binding: Binding) -> Reports:
     shapes = [[binding.shape_of(each) for each in results] for results in plan.results]
     return reports._replace(names=plan.names, shapes=shapes)
+
+
+def end_to_end(parts: Sequence[Reports]) -> Reports:
+    return Reports(
+        tuple(chain.from_iterable(each.ops for each in parts)),
+        "\n".join(each.impls.removesuffix("\n") for each in parts),
+        "miss" if any(each.cache == "miss" for each in parts) else "hit",
+        *(
+            [*chain.from_iterable(column)]
+            for column in zip(*(each[3:] for each in parts), strict=True)
+        ),
+    )
+
+
+def stretched(reports: Reports, microseconds: float) -> Reports:
+    """With times that add up to these."""
+    factor = microseconds / (sum(reports.compute_us) or 1)
+    return reports._replace(compute_us=[each * factor for each in reports.compute_us])
 
 
 def by_kind(reports: Reports) -> Reports:

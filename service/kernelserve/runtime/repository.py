@@ -17,9 +17,10 @@ from kernelserve.formats.folder import unreadable
 from kernelserve.lowering.cost import Limits
 from kernelserve.messages import Caller
 
+from .jobs import Task
 from .models import Model
 from .registry import Registry
-from .scheduler import Scheduler, Task
+from .scheduler import Scheduler
 
 T = TypeVar("T")
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import math
+from typing import NamedTuple, TypeAlias
 
 from kernelserve import _native
 from kernelserve.errors import ServiceError
@@ -10,16 +10,30 @@ from kernelserve.ir import sizes
 from kernelserve.ir.operator import not_a_variable
 from kernelserve.lowering.cost import Limits
 from kernelserve.lowering.plan import Plan
-from kernelserve.lowering.slots import Slot, SparseSlots
+from kernelserve.lowering.slots import SparseSlots
 from kernelserve.messages import Extent, Reports, Result
 from kernelserve.wire import ITEM_SIZES, Sparse, Tensor
 
-from . import reports
-from .binding import Binding
+from .binding import Binding, Buffer
+
+Outcome: TypeAlias = "_native._Outcome"
 
 
-def admit(plan: Plan, binding: Binding, limits: Limits) -> int:
-    """Checks what the key does not prove, and returns this call's work."""
+class Part(NamedTuple):
+    """One run of a plan. A call has one, unless its batch was cut into rows."""
+
+    plan: Plan
+    binding: Binding
+    cache: str
+    work: int
+    memory: int
+
+    def buffers(self) -> list[Buffer]:
+        return [*self.binding.buffers, *self.plan.numbers]
+
+
+def admit(plan: Plan, binding: Binding, cache: str, limits: Limits) -> Part:
+    """Checks what the key does not prove."""
     for feed, (step, write) in plan.writes.items():
         if feed not in binding.variables:
             raise not_a_variable(write).within(plan.names[step])
@@ -31,7 +45,7 @@ def admit(plan: Plan, binding: Binding, limits: Limits) -> int:
         if slot.index in binding.variables:
             memory += sizes.evaluate(slot.elements, rows) * ITEM_SIZES[slot.dtype]
     limits.check(memory, work)
-    return work
+    return Part(plan, binding, cache, work, memory)
 
 
 def _check_trained_once(plan: Plan, binding: Binding) -> None:
@@ -54,29 +68,24 @@ def prepare(plan: Plan, binding: Binding, stop: _native.Cancellation | None) -> 
     try:
         plan.executable.prepare([*binding.buffers, *plan.numbers], stop)
     except (_native.StepFailed, MemoryError) as failure:
-        raise _refusal(plan, failure) from None
+        raise refusal(plan, failure) from None
 
 
-def run(
-    plan: Plan,
-    binding: Binding,
-    cache: str,
-    stop: _native.Cancellation | None,
-    profile: bool | None = None,
-) -> Result:
+def run(part: Part, stop: _native.Cancellation | None) -> Result:
     try:
-        buffers, impls, times, packing_us, compute_us = plan.executable.run(
-            [*binding.buffers, *plan.numbers], stop
-        )
+        return result(part, part.plan.executable.run(part.buffers(), stop))
     except (_native.StepFailed, MemoryError) as failure:
-        raise _refusal(plan, failure) from None
-    kernels = Reports(plan.ops, impls, cache, memoryview(times).cast("d"))
-    if profile is not None:
-        kernels = reports.profiled(kernels, plan, binding) if profile else reports.by_kind(kernels)
-    return Result(outputs(plan, buffers, binding), kernels, {}, packing_us, compute_us)
+        raise refusal(part.plan, failure) from None
 
 
-def outputs(plan: Plan, buffers: list[memoryview], binding: Binding) -> dict[str, Tensor | Sparse]:
+def result(part: Part, outcome: Outcome) -> Result:
+    buffers, impls, times, packing_us, compute_us, batch_size = outcome
+    kernels = Reports(part.plan.ops, impls, part.cache, memoryview(times).cast("d"))
+    outputs = _outputs(part.plan, buffers, part.binding)
+    return Result(outputs, kernels, {}, packing_us, compute_us, batch_size)
+
+
+def _outputs(plan: Plan, buffers: list[memoryview], binding: Binding) -> dict[str, Tensor | Sparse]:
     results: dict[str, Tensor | Sparse] = {}
     remaining = iter(buffers)
     for name, output in plan.outputs.items():
@@ -90,12 +99,11 @@ def outputs(plan: Plan, buffers: list[memoryview], binding: Binding) -> dict[str
     return results
 
 
-def bytes_in(binding: Binding, output: Slot) -> int:
-    return math.prod(binding.shape_of(output)) * ITEM_SIZES[output.dtype]
-
-
-def _refusal(plan: Plan, failure: Exception) -> ServiceError:
+def refusal(plan: Plan, failure: Exception) -> Exception:
+    """What the caller is told of a native failure."""
     if isinstance(failure, MemoryError):
         return ServiceError("too_large", "the server has too little memory for this")
-    step, message = failure.args
-    return ServiceError("invalid_value", message).within(plan.names[step])
+    if isinstance(failure, _native.StepFailed):
+        step, message = failure.args
+        return ServiceError("invalid_value", message).within(plan.names[step])
+    return failure

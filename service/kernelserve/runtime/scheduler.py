@@ -1,129 +1,115 @@
-"""Gives jobs their turn, one at a time.
+"""Runs jobs on threads, in the order that the queue gives, and answers those who wait for them.
 
-Kernels, variable updates and snapshots all take turns here. That is why an update is never lost,
-and why nobody sees half of one.
+Each lane has a thread that leads it. To let a job overtake, that thread pauses its plan and runs
+the other job further up its own stack. One more thread does the jobs that run no kernels.
 """
 
 from __future__ import annotations
 
 import asyncio
-import logging
 import math
 import threading
-import time
-from collections import deque
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Any, Generic, TypeVar
+from functools import partial
+from time import perf_counter
+from typing import Any, TypeVar
 
 from kernelserve import _native
-from kernelserve._native import Cancellation
 from kernelserve.errors import ServiceError
 from kernelserve.messages import Caller
 
+from .jobs import NO_HOLDS, Job
+from .queueing import SHORT_WORK, Queue, Ticket, Turn
+
 T = TypeVar("T")
+_Outcomes = Sequence[tuple[Ticket, Any]]
 
-_log = logging.getLogger(__name__)
-
-# Handing a job to the compute thread and back takes two wake-ups, as long as many a kernel.
-# Work up to about 2 ms is therefore done on the event loop, if nothing else is under way.
-_SHORT_WORK = 3e8
-# Below about 20 µs, it is not even worth looking for other callers to merge with.
+# Below about 20 µs, a job is not worth merging, and holds nobody up.
 _TINY_WORK = 2e6
-_LARGEST_BATCH = 64
-# While the compute thread is busy, deadlines and callers are checked this often.
+_MOST_NESTED_TURNS = 4
+# While there is work, deadlines, callers and pauses are checked this often.
 _WATCH_SECONDS = 0.01
 
 
-class Job(Generic[T]):
-    __slots__ = ("caller", "future", "work")
-
-    future: asyncio.Future[T]
-
-    def __init__(self, caller: Caller, work: float) -> None:
-        self.caller = caller
-        self.work = work
-
-    def admit(self) -> None:
-        """Called as the job's turn comes. It may refuse the job."""
-
-    def run(self, stop: Cancellation | None) -> T:
-        raise NotImplementedError
-
-    def batch_key(self) -> Hashable | None:
-        """Waiting jobs with equal keys are offered to `run_batch`."""
-        return None
-
-    def run_batch(self, jobs: Sequence[Any], stop: Cancellation) -> list[T]:
-        """A result for each job. If it fails, they run one by one."""
-        raise NotImplementedError
-
-
-class Task(Job[T]):
-    """A job that is just a function."""
-
-    __slots__ = ("_function",)
-
-    def __init__(self, function: Callable[[], T], caller: Caller, work: float) -> None:
-        super().__init__(caller, work)
-        self._function = function
-
-    def run(self, stop: Cancellation | None) -> T:
-        return self._function()
+class _Worker:
+    def __init__(self, lock: threading.Lock) -> None:
+        self.leader: _native.Leader | None = None  # if it has a lane
+        self.wanted = threading.Condition(lock)
+        self.turns: list[Turn] = []  # all but the last are paused
 
 
 class Scheduler:
-    def __init__(self, max_queue: int, *, batching: bool = False, name: str = "compute") -> None:
-        self.failed_merges = 0
+    def __init__(self, name: str, max_queue: int, *, lanes: int = 0, merges: bool = False) -> None:
         self._max_queue = max_queue
-        self._batching = batching
+        self._merges = merges
         self._loop = asyncio.get_running_loop()
-        self._queue: deque[Job[Any]] = deque()
-        self._changed = threading.Condition()
-        self._running: tuple[Sequence[Job[Any]], Cancellation] = ((), Cancellation())
+        self._lock = threading.Lock()
+        self._queue = Queue(math.inf)
+        self._lanes = [_Worker(self._lock) for _ in range(lanes)]
+        self._side = _Worker(self._lock)
         # These belong to the event loop.
         self._watching = False
-        self._unfinished = 0  # jobs handed to the compute thread
+        self._unfinished: set[Ticket] = set()
+        self._drained = asyncio.Event()
         self._arriving = 0  # short jobs that are looking for company
-        threading.Thread(target=self._serve, name=name, daemon=True).start()
+
+        for number, lane in enumerate(self._lanes):
+            lane.leader = _native.Leader(number, partial(self._on_pause, lane))
+            self._start_thread(lane, f"lane {number}")
+        self._start_thread(self._side, name)
 
     @property
     def depth(self) -> int:
-        return len(self._queue)
+        return len(self._queue.waiting)
+
+    def limit_memory(self, nbytes: int) -> None:
+        self._queue.max_memory = nbytes
 
     async def run(self, job: Job[T], *, bounded: bool = True) -> T:
-        if job.work <= _SHORT_WORK and not self._unfinished:
-            if job.work > _TINY_WORK:
-                await self._let_others_arrive()
-            if not self._unfinished and not self._arriving:
-                if error := _unwanted(job.caller):
-                    raise error
-                job.admit()
-                return job.run(None)
+        # Handing a job to a thread and back takes two wake-ups, as long as many a kernel.
+        if job.work <= _TINY_WORK:
+            runs_here = not self._unfinished or self._is_free(job)
+        else:
+            runs_here = job.work <= SHORT_WORK and not self._unfinished and await self._is_alone()
+        if runs_here:
+            if error := _unwanted(job.caller):
+                raise error
+            job.admit()
+            return job.run(None)
 
         if bounded and self.depth >= self._max_queue and not self._drop_unwanted():
             message = f"{self.depth} requests are already waiting (max_queue). Try again shortly."
             raise ServiceError("queue_full", message)
-        job.future = self._loop.create_future()
-        self._unfinished += 1
-        with self._changed:
-            self._queue.append(job)
-            self._changed.notify()
+        future: asyncio.Future[T] = self._loop.create_future()
+        ticket = Ticket(job, future, job.company() if self._merges else None)
+        self._unfinished.add(ticket)
+        with self._lock:
+            self._queue.add(ticket)
+            self._dispatch()
         if not self._watching:
             self._watch_later()
-        return await job.future
+        return await future
 
     async def idle(self) -> None:
-        """Returns once the jobs that are here now have had their turn."""
-        await self.run(Task(lambda: None, Caller(), math.inf), bounded=False)
+        while self._unfinished:
+            self._drained.clear()
+            await self._drained.wait()
 
-    async def _let_others_arrive(self) -> None:
+    # On the event loop.
+
+    def _is_free(self, job: Job[Any]) -> bool:
+        holds = job.holds()
+        return holds is NO_HOLDS or not any(holds.conflicts(t.holds) for t in self._unfinished)
+
+    async def _is_alone(self) -> bool:
         """Lets the requests that have already been read get this far. It waits for no new one."""
         self._arriving += 1
         try:
             await asyncio.sleep(0)
         finally:
             self._arriving -= 1
+        return not self._unfinished and not self._arriving
 
     def _watch_later(self) -> None:
         self._watching = True
@@ -135,94 +121,121 @@ class Scheduler:
         if self._unfinished:
             self._watch_later()
             self._drop_unwanted()
-            jobs, stop = self._running
-            if jobs and all(job.future.cancelled() or _is_gone(job.caller) for job in jobs):
-                stop.request()
+            for ticket in self._unfinished:
+                if ticket.future.cancelled() or _is_gone(ticket.job.caller):
+                    ticket.stop.request()
 
     def _drop_unwanted(self) -> bool:
-        with self._changed:
-            dropped = [(job, error) for job in self._queue if (error := _unwanted(job.caller))]
-            for job, _ in dropped:
-                self._queue.remove(job)
+        with self._lock:
+            waiting = self._queue.waiting
+            dropped = [(each, error) for each in waiting if (error := _unwanted(each.job.caller))]
+            for ticket, _ in dropped:
+                waiting.remove(ticket)
+            self._dispatch()
         self._settle(dropped)
         return bool(dropped)
 
-    def _serve(self) -> None:
-        _native.keep_workers_away()
-        while True:
-            with self._changed:
-                self._changed.wait_for(self._queue.__len__)
-                jobs = [self._queue.popleft()]
-            try:
-                self._add_company(jobs)
-                outcomes = self._run_all(jobs)
-            except Exception as error:  # a bug, or no memory: its callers hear, and we go on
-                outcomes = [(job, error) for job in jobs]
-            self._running = ((), self._running[1])
-            with suppress(RuntimeError):  # the loop has closed
-                self._loop.call_soon_threadsafe(self._settle, outcomes)
-            del jobs, outcomes  # or the buffers would stay until the next job
-
-    def _add_company(self, jobs: list[Job[Any]]) -> None:
-        """Takes from the queue the jobs that may run with the first."""
-        if not (self._batching and self._queue) or (key := jobs[0].batch_key()) is None:
-            return
-        with self._changed:
-            jobs += [job for job in self._queue if job.batch_key() == key][: _LARGEST_BATCH - 1]
-            for job in jobs[1:]:
-                self._queue.remove(job)
-
-    def _run_all(self, jobs: list[Job[Any]]) -> list[tuple[Job[Any], Any]]:
-        outcomes: dict[Job[Any], Any] = {
-            job: _unwanted(job.caller) or _attempt(job.admit) for job in jobs
-        }
-        wanted = [job for job in jobs if outcomes[job] is None]
-        results = self._run_merged(wanted) if len(wanted) > 1 else None
-        if results is None:  # then each caller gets its own result, or its own error
-            results = [_attempt(job.run, self._start([job])) for job in wanted]
-        outcomes.update(zip(wanted, results, strict=True))
-        return list(outcomes.items())
-
-    def _run_merged(self, jobs: list[Job[Any]]) -> list[Any] | None:
-        try:
-            return jobs[0].run_batch(jobs, self._start(jobs))
-        except _native.Cancelled:
-            return [_stopped() for _ in jobs]
-        except Exception as error:
-            self.failed_merges += 1
-            _log.warning(
-                "a batch failed, so its calls run one by one",
-                exc_info=not isinstance(error, ServiceError),
-                extra={"fields": {"calls": len(jobs), "error": str(error)[:500]}},
-            )
-            return None
-
-    def _start(self, jobs: Sequence[Job[Any]]) -> Cancellation:
-        self._running = jobs, Cancellation()
-        return self._running[1]
-
-    def _settle(self, outcomes: Sequence[tuple[Job[Any], Any]]) -> None:
-        self._unfinished -= len(outcomes)
-        for job, outcome in outcomes:
-            if job.future.cancelled():
+    def _settle(self, outcomes: _Outcomes) -> None:
+        for ticket, outcome in outcomes:
+            self._unfinished.remove(ticket)
+            if ticket.future.cancelled():
                 continue
+            if isinstance(outcome, _native.Cancelled):
+                outcome = ServiceError("caller_gone", "the caller left, so the work was stopped")
             if isinstance(outcome, Exception):
-                job.future.set_exception(outcome)
+                ticket.future.set_exception(outcome)
             else:
-                job.future.set_result(outcome)
+                ticket.future.set_result(outcome)
+        if not self._unfinished:
+            self._drained.set()
+
+    # Under the lock, on any thread.
+
+    def _dispatch(self) -> None:
+        """Wakes whoever can start a job, or else pauses a plan that one may overtake."""
+        queue = self._queue
+        if not queue.waiting:
+            return
+        if not self._side.turns and queue.first(needs_lane=False):
+            self._side.wanted.notify()
+        if (idle := self._idle_lanes()) and queue.first(needs_lane=True):
+            idle[0].wanted.notify()
+            return
+        for lane in self._lanes:
+            if lane.leader and self._overtaker(lane):
+                lane.leader.request_pause()
+                return
+
+    def _idle_lanes(self) -> list[_Worker]:
+        return [lane for lane in self._lanes if not lane.turns]
+
+    def _overtaker(self, lane: _Worker) -> Ticket | None:
+        can_pause = 0 < len(lane.turns) < _MOST_NESTED_TURNS
+        return self._queue.overtaker(lane.turns[-1]) if can_pause else None
+
+    def _begin(self, worker: _Worker, turn: Turn) -> None:
+        worker.turns.append(turn)
+        self._dispatch()
+
+    # On a worker's thread.
+
+    def _start_thread(self, worker: _Worker, name: str) -> None:
+        threading.Thread(target=self._serve, args=(worker,), name=name, daemon=True).start()
+
+    def _serve(self, worker: _Worker) -> None:
+        if worker.leader:
+            worker.leader.attach()
+        while True:
+            self._await_turn(worker)
+            self._take_turn(worker)
+
+    def _await_turn(self, worker: _Worker) -> None:
+        with self._lock:
+            while not (first := self._queue.first(needs_lane=worker.leader is not None)):
+                worker.wanted.wait()
+            self._begin(worker, self._queue.start(first, idle_lanes=len(self._idle_lanes()) or 1))
+
+    def _on_pause(self, lane: _Worker) -> None:
+        since = perf_counter()
+        with self._lock:
+            if not (first := self._overtaker(lane)):
+                return
+            self._begin(lane, self._queue.start(first, paused=lane.turns[-1]))
+        self._take_turn(lane, since)
+
+    def _take_turn(self, worker: _Worker, paused_since: float = 0) -> None:
+        turn = worker.turns[-1]
+        try:
+            outcomes = _run_all(turn.tickets)
+        except Exception as error:  # a bug, or no memory: its callers hear, and we go on
+            outcomes = [(ticket, error) for ticket in turn.tickets]
+        with self._lock:
+            self._queue.end(worker.turns.pop())
+            if worker.turns:
+                worker.turns[-1].was_paused(turn, paused_since)
+            self._dispatch()
+        with suppress(RuntimeError):  # the loop has closed
+            self._loop.call_soon_threadsafe(self._settle, outcomes)
+
+
+def _run_all(tickets: list[Ticket]) -> _Outcomes:
+    outcomes: dict[Ticket, Any] = {
+        ticket: _unwanted(ticket.job.caller) or _attempt(ticket.job.admit) for ticket in tickets
+    }
+    wanted = [ticket for ticket in tickets if outcomes[ticket] is None]
+    if len(wanted) > 1:
+        results = wanted[0].job.run_group([(ticket.job, ticket.stop) for ticket in wanted])
+    else:
+        results = [_attempt(ticket.job.run, ticket.stop) for ticket in wanted]
+    outcomes.update(zip(wanted, results, strict=True))
+    return list(outcomes.items())
 
 
 def _attempt(function: Callable[..., T], *arguments: Any) -> T | Exception:
     try:
         return function(*arguments)
-    except _native.Cancelled:
-        return _stopped()
     except Exception as error:
         return error
-
-
-def _stopped() -> ServiceError:
-    return ServiceError("caller_gone", "the caller left, so the work was stopped")
 
 
 def _is_gone(caller: Caller) -> bool:
@@ -230,7 +243,7 @@ def _is_gone(caller: Caller) -> bool:
 
 
 def _unwanted(caller: Caller) -> ServiceError | None:
-    if caller.deadline is not None and time.perf_counter() > caller.deadline:
+    if caller.deadline is not None and perf_counter() > caller.deadline:
         return ServiceError("deadline_exceeded", "the deadline passed before the work could start")
     if _is_gone(caller):
         return ServiceError("caller_gone", "the caller left before the work could start")

@@ -1,0 +1,114 @@
+"""Makes calls wait together, behind work that only its caller's leaving ends."""
+
+import contextlib
+import json
+
+import numpy as np
+from numpy.testing import assert_allclose
+
+from api.support import metric, raw_request, receive, send
+from harness import wait_until
+from runtime.support import ok, step
+
+
+def endless_steps(seed="x", size=1024):
+    """Nearly as much work as a request may have. It starts from a float32 [1] and ends in `y`."""
+    products = 4000 * 1024**3 // size**3
+    steps = [step("add", "row", x=seed, y=np.zeros(size, np.float32))]
+    steps += [step("add", "h0", x=np.zeros((size, 1), np.float32), y="row")]
+    steps += [step("matmul", f"h{n + 1}", x=f"h{n}", y="h0") for n in range(products)]
+    return [*steps, step("reduce_sum", "y", x=f"h{products}")]
+
+
+def v2_request(model, priority, **inputs):
+    tensors = [
+        {"name": name, "datatype": "FP32", "shape": x.shape, "data": x.ravel().tolist()}
+        for name, x in inputs.items()
+    ]
+    body = json.dumps({"inputs": tensors, "parameters": {"priority": priority}}).encode()
+    lines = f"POST /v2/models/{model}/infer HTTP/1.1", "Host: localhost"
+    return "\r\n".join([*lines, f"Content-Length: {len(body)}", "", ""]).encode() + body
+
+
+def upload(server, steps, outputs=("y",), **inputs):
+    signature = {"x": {"dtype": "float32", "shape": [1]}}
+    program = {"inputs": inputs, "signature": signature, "steps": steps, "outputs": outputs}
+    return ok(server.request("POST", "/v1/models", program))["name"]
+
+
+@contextlib.contextmanager
+def running(server, steps=None, priority=0, waiting=0):
+    """An endless call that has a lane, while so many others wait. Yields its socket."""
+    request = v2_request(upload(server, steps or endless_steps()), priority, x=np.zeros(1))
+    warm = metric(server, "cache_hits_total") + metric(server, "cache_misses_total")
+    with send(server, request) as connection:
+        wait_until(
+            lambda: (
+                metric(server, "cache_hits_total") + metric(server, "cache_misses_total") > warm
+                and metric(server, "queue_depth") == waiting
+            ),
+            "the long call to start",
+        )
+        yield connection
+
+
+def queued(server, request):
+    """Sends a request, and returns its socket once it waits or has been refused."""
+
+    def arrived():
+        return metric(server, "queue_depth") + metric(server, "errors_total")
+
+    before, connection = arrived(), send(server, request)
+    wait_until(lambda: arrived() > before, "a call to queue")
+    return connection
+
+
+def answers(connections):
+    with contextlib.ExitStack() as stack:
+        return [receive(stack.enter_context(each)) for each in connections]
+
+
+def behind_a_long_call(server, calls):
+    """The replies to `calls`, which queue up in order before the server is let go on.
+
+    A call is (op, inputs, attrs), or (path, body).
+    """
+    with running(server, priority=1):
+        connections = [queued(server, raw_request(*_addressed(call))) for call in calls]
+    return answers(connections)
+
+
+def companions(server):
+    """Over all calls so far, how many others each one ran with. A batch of n adds n * (n - 1)."""
+    return metric(server, "batch_size_sum") - metric(server, "batch_size_count")
+
+
+def merged(server, calls, batches):
+    """The replies to `calls`, which must run in batches of these sizes, and otherwise alone."""
+    before, failed = companions(server), metric(server, "failed_merges_total")
+    replies = behind_a_long_call(server, calls)
+    assert companions(server) - before == sum(n * (n - 1) for n in batches)
+    assert metric(server, "failed_merges_total") == failed
+    return replies
+
+
+def assert_as_if_alone(server, calls, batches, tolerance=1e-5):
+    replies = merged(server, calls, batches)
+    for call, reply in zip(calls, replies, strict=True):
+        alone = server.request("POST", *_addressed(call))
+        if alone.status != 200:
+            assert (reply.status, reply.body) == (alone.status, alone.body)
+            continue
+        assert ok(reply)["outputs"].keys() == alone.body["outputs"].keys()
+        for name, expected in alone.body["outputs"].items():
+            actual = reply.body["outputs"][name]
+            assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
+            assert_allclose(actual.astype(float), expected.astype(float), atol=tolerance)
+    return replies
+
+
+def _addressed(call):
+    if len(call) == 2:
+        return call
+    op, inputs, attrs = call
+    return f"/v1/ops/{op}", {"inputs": inputs, "attrs": attrs}
