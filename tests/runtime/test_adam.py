@@ -1,6 +1,7 @@
 """adam: its arithmetic, and the life of the moments that it keeps with a variable."""
 
 import os
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -11,6 +12,7 @@ from safetensors import safe_open
 
 from harness import serve
 from runtime.support import (
+    DATA,
     constant,
     failed_start,
     memory,
@@ -301,3 +303,15 @@ def test_moments_survive_a_restart_and_go_back_with_a_crash(tmp_path):
     with serve("--data-dir", tmp_path) as server:
         assert steps_of(server, ref) == 9
         train(server, ref, reference, grads(6, 7))
+
+
+@pytest.mark.parametrize(("version", "steps"), [(2, 0), (3, 2)])
+def test_training_goes_on_from_a_stored_checkpoint(tmp_path, version, steps):
+    shutil.copy(DATA / f"checkpoint_v{version}" / "variables.safetensors", tmp_path)
+    start = np.arange(6, dtype=np.float32).reshape(2, 3) / 8
+    reference = Reference(start)
+    for _ in range(steps):
+        reference.step(start - 0.3, **RATE)
+    with serve("--data-dir", tmp_path) as server:
+        train(server, {"ref": "table"}, reference, grads(2, 3))
+        assert steps_of(server, {"ref": "table"}) == steps + 4
