@@ -37,6 +37,8 @@ def write_model(
     dimensions = {size for shape in shapes for size in shape if isinstance(size, str)}
     sizes = [_sizes(entry, dimensions) for entry in warmup]
     _check_self_contained(program)
+    if not program.description["outputs"]:
+        raise ValueError("a model must return something: name its results with output()")
     if check:
         check(sizes)
     weights = _weights(program)

@@ -18,6 +18,12 @@ float checked_rate(float rate) {
   throw InvalidValue(message.str());
 }
 
+// All at once: left to the first touch of each page, sparse steps would be slow for a long while.
+void clear(const AdamState& state) {
+  parallel_spans(2 * state.count(),
+                 [&](Index at, Index size) { std::fill_n(state.first() + at, size, 0.0f); });
+}
+
 struct Adam {
   enum Input { kRate, kParam, kGrad, kRows };
 
@@ -29,6 +35,7 @@ struct Adam {
     const float rate = checked_rate(*arguments[kRate].as<float>());
     const Resident* variable = variable_in(arguments[kParam]);
     if (!variable->adam) throw std::logic_error("a variable has no moments");
+    if (variable->adam->steps == 0) clear(*variable->adam);
     const Buffer grad = unaffected_by_commits(arguments[kGrad]);
     std::optional<RowGroups> groups;
     if (arguments.has(kRows)) {
@@ -81,13 +88,6 @@ struct Adam {
 };
 
 }  // namespace
-
-// With calloc, the rows of a large table cost neither time nor memory until they are updated.
-AdamState::AdamState(Index count)
-    : count_(count),
-      moments_(static_cast<float*>(std::calloc(2 * count + 1, sizeof(float))), &std::free) {
-  if (!moments_) throw std::bad_alloc();
-}
 
 KernelPtr make_adam(const AdamOptions& options, DType param, DType grad, Index height,
                     Index width) {

@@ -1,8 +1,6 @@
 // Kernels that do nothing but write a variable, and what all writers share.
 #pragma once
 
-#include <cstdlib>
-
 #include "core/kernel.h"
 
 namespace kernelserve {
@@ -18,20 +16,21 @@ inline Buffer unaffected_by_commits(const Buffer& buffer) {
   return is_variable ? Buffer::copy_of(buffer.data, buffer.bytes) : buffer;
 }
 
-// What Adam keeps for a variable of `count` elements. It starts as zeros.
+// What Adam keeps for a variable of `count` elements. Its first step clears the moments.
 class AdamState {
  public:
-  explicit AdamState(Index count);
+  explicit AdamState(Index count)
+      : count_(count), moments_(2 * count * sizeof(float), Block::Lifetime::lasting) {}
 
   Index count() const { return count_; }
-  float* first() const { return moments_.get(); }
+  float* first() const { return moments_.data<float>(); }
   float* second() const { return first() + count_; }
 
   Int64 steps = 0;
 
  private:
   Index count_;
-  std::unique_ptr<float, decltype(&std::free)> moments_;
+  Block moments_;
 };
 
 struct AdamOptions {

@@ -1,6 +1,5 @@
 """adam: its arithmetic, and the life of the moments that it keeps with a variable."""
 
-import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
@@ -15,7 +14,6 @@ from runtime.support import (
     DATA,
     constant,
     failed_start,
-    memory,
     ok,
     out,
     post,
@@ -129,12 +127,13 @@ def test_sparse_rows_are_summed_and_no_other_row_moves(server, new_variable, cou
     train(server, ref, reference, [normal(*shape), *rows], RATE | UNUSUAL)
 
 
-@pytest.mark.skipif("ASAN_OPTIONS" in os.environ, reason="the sanitizer has its own allocator")
-def test_rows_that_are_never_updated_take_no_memory(server, new_variable):
-    table = new_variable(np.zeros((1 << 18, 64), np.float32))
-    before = memory(server)
-    ok(adam(server, table, sparse([3, 200_000], normal(2, 64), 1 << 18)))
-    assert memory(server) - before < 32 << 20  # of the moments' 128 MiB
+def test_moments_start_as_zeros_in_memory_that_others_have_used(server, new_variable):
+    start = normal(300, 64)
+    for rows in range(300), [7]:
+        ref = new_variable(start)
+        first = sparse(rows, normal(len(rows), 64), 300)
+        train(server, ref, Reference(start), [first, normal(300, 64)], RATE | UNUSUAL)
+        server.request("DELETE", f"/v1/tensors/{ref['ref']}")
 
 
 def test_the_rate_and_the_number_of_rows_need_no_new_plan(cold, new_variable):

@@ -121,6 +121,10 @@ def test_what_cannot_be_saved_leaves_no_folder(ks, name, tmp_path):
     training.adam(bias, [1.0], learning_rate=0.1)
     with pytest.raises(ValueError, match="update steps"):
         training.save(tmp_path / "m")
+    silent = sdk.Program()
+    silent.assign(silent.input("target", "float32", [1]), 0)
+    with pytest.raises(ValueError, match="must return something"):
+        silent.save(tmp_path / "m")
     bias.delete()
     with pytest.raises(sdk.TensorNotFound):
         forward.save(tmp_path / "m")

@@ -188,7 +188,7 @@ class Store:
         return variable
 
     def add_moments(self, variables: Iterable[Variable]) -> None:
-        """Gives zero moments to all of them, or to none."""
+        """Gives moments to all of them, or to none."""
         try:
             states = {each: _native.AdamState(math.prod(each.shape)) for each in variables}
         except MemoryError:
