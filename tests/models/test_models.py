@@ -1,6 +1,7 @@
 """Stock exports of real models, served from their folders, against ONNX Runtime."""
 
 import functools
+import json
 import re
 from collections import Counter
 
@@ -10,6 +11,7 @@ import pytest
 from benchmarks.models import MODELS
 
 from harness import serve
+from kernelserve_client import Client
 
 pytestmark = pytest.mark.timeout(900)  # a first run exports the models
 
@@ -93,3 +95,19 @@ def test_no_step_runs_on_a_reference_kernel(model, run):
         implementations = {kernel["impl"] for kernel in run(inputs)["kernels"]}
         assert implementations
         assert not [name for name in implementations if "ref" in name]
+
+
+@pytest.mark.parametrize("name", ["minilm", "distilbert", "distilgpt2"])
+def test_skipping_padding_keeps_the_real_positions(name, tmp_path):
+    for file in MODELS[name].file().parent.iterdir():
+        (tmp_path / file.name).symlink_to(file)
+    options = {"format_version": 2, "skip_padding": "attention_mask"}
+    (tmp_path / "model.json").write_text(json.dumps(options))
+    inputs = MODELS[name].samples()[1]
+    with serve("--models", tmp_path) as server, Client(server.url) as ks:
+        (ours,) = ks.run_model(tmp_path.name, inputs).outputs.values()
+    (theirs,) = onnx_runtime(name, inputs).values()
+    assert ours.shape == theirs.shape
+    if ours.ndim == 3:
+        theirs[inputs["attention_mask"] == 0] = 0
+    assert np.abs(ours - theirs).max() <= TOLERANCE * np.abs(theirs).max()
