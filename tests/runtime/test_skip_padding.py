@@ -168,6 +168,12 @@ def test_a_model_that_cannot_be_cut_is_refused_at_load(server, mask, body, cause
     assert cause in refused(reply, 422, "invalid_model")["message"]
 
 
+def test_a_length_that_only_the_mask_has_is_refused(ks):
+    model = parse("(float[b, m] x, float[b, n] mask) => (float[b, m] y) { y = Relu(x) }")
+    with pytest.raises(InvalidRequest, match="give those sizes one name"):
+        load(ks, model)
+
+
 def calling(model):
     p = Program()
     inputs = {name: p.input(name, **port) for name, port in model.inputs.items()}
@@ -196,6 +202,9 @@ def test_a_program_may_read_variables_but_not_write_them(ks):
     p.sgd(scale, np.float32([1]), learning_rate=1, in_place=True)
     with pytest.raises(InvalidRequest, match="each row would update the variables again"):
         ks.load(p, skip_padding="mask")
+    with pytest.raises(InvalidRequest, match="each row would update the variables again"):
+        ks.run_model(ks.load(calling(ks.load(p)), skip_padding="mask"), {"mask": [[1, 0], [1, 1]]})
+    assert scale.read() == 2
     scale.delete()
 
 

@@ -54,7 +54,6 @@ class HeldProgram:
         self.can_tell_shapes = graph is not None  # of its outputs, without a call
         own = (step for step in program.steps if step.op in OPERATORS)
         self.writes = any(OPERATORS[step.op].written(dict(step.attrs)) for step in own)
-        self.writes |= graph is not None and any(node.write for node in graph.nodes)
         self.outputs = {
             name: ports.inferred(graph.outputs[name].type) if graph else ports.described(None, None)
             for name in program.outputs

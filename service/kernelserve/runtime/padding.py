@@ -96,8 +96,7 @@ class Unpadded:
         self._layouts = Graphs[Layout](_MOST_LAYOUTS)
         try:
             check_mask(mask, self.inputs)
-            if inner.writes:
-                raise ServiceError("invalid_model", "each row would update the variables again")
+            _check_read_only(inner.writes)
             # A program's shapes may depend on the tensors that its calls name.
             if inner.can_tell_shapes:
                 self._layout({}, tuple(self.outputs))
@@ -183,9 +182,10 @@ class Unpadded:
         shapes = {name: ports.concrete(value.shape) for name, value in inputs.items()}
         try:
             layout = self._layout(inputs, tuple(outputs))
+            cut = layout.cut(shapes, self._mask)
         except ServiceError as error:
             raise error.within(f"{place}: skip_padding") from None
-        if (cut := layout.cut(shapes, self._mask)) is None:
+        if cut is None:
             return padded
 
         def add(op: str, reads: Sequence[Value], **attrs: Any) -> Value:
@@ -242,6 +242,7 @@ class Unpadded:
     def _layout(self, inputs: Mapping[str, Any], outputs: tuple[str, ...]) -> Layout:
         def find() -> Layout:
             graph = self.inner.graph_of_shapes(inputs, outputs)
+            _check_read_only(graph is not None and any(node.write for node in graph.nodes))
             declared = {name: self.outputs.get(name) for name in outputs}
             return find_layout(self._mask, self.inputs, declared, graph)
 
@@ -256,6 +257,11 @@ def _array(binding: Binding, fed: Mapping[str, Fed | None], name: str) -> np.nda
     if (buffer := binding.buffers[feed]) is None:
         raise ServiceError("missing_input", f"the size of {brief(name)} alone is not enough")
     return to_array(Tensor(*binding.feeds[feed], memoryview(buffer)))
+
+
+def _check_read_only(writes: bool) -> None:
+    if writes:
+        raise ServiceError("invalid_model", "each row would update the variables again")
 
 
 def _check_part(name: str, shape: tuple[int, ...], expected: tuple[int, ...]) -> None:

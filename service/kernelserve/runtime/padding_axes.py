@@ -59,7 +59,8 @@ class Layout(NamedTuple):
         batch, length = shapes[mask]
         cut = {}
         for name, (row_axis, length_axes) in self.inputs.items():
-            shape = shapes[name]
+            if (shape := shapes.get(name)) is None:
+                raise ServiceError("missing_input", f"the step must give the input {brief(name)}")
             rows = 1 if row_axis is None else shape[row_axis]
             if rows not in (1, batch) or any(shape[a] not in (1, length) for a in length_axes):
                 return None
@@ -103,8 +104,11 @@ def find_layout(
         if rows or lengths:
             layout.inputs[name] = Axes(rows[0] if rows else None, lengths)
 
+    _check_shared(mask, inputs, layout)
     others = dict.fromkeys(ports.dimensions(inputs), _OTHER_SIZE)
     trials = [others | layout.dims(*trial) for trial in _TRIALS]
+    unrelated = others.keys() - layout.batch_names - layout.length_names
+    hint = " Export the inputs with one name for each size that they share." if unrelated else ""
     for name, declared in outputs.items():
         found = graph.outputs[name].type if graph else _declared(declared)
         if not isinstance(found, TensorType):
@@ -114,10 +118,22 @@ def find_layout(
             raise _refusal(
                 f"the output {brief(name)} cannot be put back together from its rows. It is "
                 f"{ports.text(found.dtype, found.shape)}, and must have one axis of {batch}, and "
-                f"others that are {length} or depend on neither."
+                f"others that are {length} or depend on neither.{hint}"
             )
         layout.outputs[name] = Output(found.dtype, found.shape, axes)
     return layout
+
+
+def _check_shared(mask: str, inputs: ports.Ports, layout: Layout) -> None:
+    """Cutting the mask alone would save nothing, and leave the padding in the other inputs."""
+    if any(axes.lengths for name, axes in layout.inputs.items() if name != mask):
+        return
+    for name, port in inputs.items():
+        if set(ports.dimensions({name: port})) - layout.batch_names and name != mask:
+            raise _refusal(
+                f"no other input has the length of {brief(mask)}, {ports.text(**inputs[mask])}. "
+                f"If {brief(name)}, {ports.text(**port)}, has it, give those sizes one name."
+            )
 
 
 def _declared(port: Mapping[str, Any] | None) -> TensorType | None:
