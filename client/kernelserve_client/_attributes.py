@@ -183,6 +183,15 @@ class LstmAttrs(Common, total=False):
     weight_scale: Scales
 
 
+class LstmGradAttrs(Common, total=False):
+    gate_order: str
+    reverse: bool
+    batch_first: bool
+    gate_activation: Literal["sigmoid", "tanh", "relu", "identity"]
+    candidate_activation: Literal["sigmoid", "tanh", "relu", "identity"]
+    cell_activation: Literal["sigmoid", "tanh", "relu", "identity"]
+
+
 class ReshapeAttrs(Common, total=False):
     shape: Required[Dims]
 

@@ -82,6 +82,43 @@ class OperatorsWithGradients(Operators[R]):
         """The gradients of `layer_norm`. Gives grad_x, grad_scale, grad_bias."""
         return self._apply("layer_norm_grad", attrs, x=x, scale=scale, bias=bias, grad_out=grad_out)
 
+    def lstm_grad(
+        self,
+        x: Operand,
+        weight_x: Operand,
+        weight_h: Operand,
+        *,
+        bias: Operand | None = None,
+        peepholes: Operand | None = None,
+        h0: Operand | None = None,
+        c0: Operand | None = None,
+        lengths: Operand | None = None,
+        grad_hidden: Operand | None = None,
+        grad_h_n: Operand | None = None,
+        grad_c_n: Operand | None = None,
+        grad_cell: Operand | None = None,
+        **attrs: Unpack[attributes.LstmGradAttrs],
+    ) -> R:
+        """The gradients of a float `lstm`, given those of one or more of its outputs. Gives
+        grad_x, grad_weight_x, grad_weight_h, grad_bias, grad_peepholes, grad_h0, grad_c0.
+        """
+        return self._apply(
+            "lstm_grad",
+            attrs,
+            x=x,
+            weight_x=weight_x,
+            weight_h=weight_h,
+            bias=bias,
+            peepholes=peepholes,
+            h0=h0,
+            c0=c0,
+            lengths=lengths,
+            grad_hidden=grad_hidden,
+            grad_h_n=grad_h_n,
+            grad_c_n=grad_c_n,
+            grad_cell=grad_cell,
+        )
+
     def reshape_grad(
         self, x: Operand, grad_out: Operand, **attrs: Unpack[attributes.ReshapeGradAttrs]
     ) -> R:

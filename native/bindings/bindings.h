@@ -12,6 +12,7 @@ void bind_runtime(py::module_& module);
 void bind_kernels(py::module_& module);
 void bind_layers(py::module_& module);
 void bind_variables(py::module_& module);
+void bind_recurrent(py::module_& module);
 void bind_indexing(py::module_& module);
 void bind_windows(py::module_& module);
 

@@ -59,19 +59,6 @@ void bind_kernels(py::module_& module) {
       },
       "x"_a, "y"_a, "rows"_a, "depth"_a, "columns"_a, "y_may_be_resident"_a, "activation"_a,
       "residual"_a, "out"_a);
-
-  module.def(
-      "lstm",
-      [](SequenceLayout layout, std::optional<Index> steps, Index sequences, Index inputs,
-         Index units, std::array<Index, 4> gate_blocks, bool reverse,
-         std::array<Function, 3> activations, DType x, DType weight_x, DType weight_h, DType hidden,
-         DType cell) {
-        return make_lstm({layout, steps, sequences, inputs, units, gate_blocks, reverse, x,
-                          weight_x, weight_h, hidden, cell},
-                         {activations[0], activations[1], activations[2]});
-      },
-      "layout"_a, "steps"_a, "sequences"_a, "inputs"_a, "units"_a, "gate_blocks"_a, "reverse"_a,
-      "activations"_a, "x"_a, "weight_x"_a, "weight_h"_a, "hidden"_a, "cell"_a);
 }
 
 }  // namespace kernelserve

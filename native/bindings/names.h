@@ -15,8 +15,6 @@ constexpr std::nullptr_t kNames{};
 template <>
 inline constexpr std::array kNames<DType>{"float32", "bfloat16", "float16", "float64", "int8",
                                           "uint8",   "int32",    "int64",   "bool"};
-template <>
-inline constexpr std::array kNames<SequenceLayout>{"packed", "time_major", "batch_major"};
 #define KERNELSERVE_QUOTED(name, operands) #name,
 template <>
 inline constexpr std::array kNames<Function>{KERNELSERVE_FUNCTIONS(KERNELSERVE_QUOTED)};
@@ -42,7 +40,4 @@ template <>
 struct type_caster<kernelserve::DType> : kernelserve::NameCaster<kernelserve::DType> {};
 template <>
 struct type_caster<kernelserve::Function> : kernelserve::NameCaster<kernelserve::Function> {};
-template <>
-struct type_caster<kernelserve::SequenceLayout>
-    : kernelserve::NameCaster<kernelserve::SequenceLayout> {};
 }  // namespace pybind11::detail

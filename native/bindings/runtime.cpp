@@ -227,6 +227,7 @@ PYBIND11_MODULE(_native, module) {
   kernelserve::bind_kernels(module);
   kernelserve::bind_layers(module);
   kernelserve::bind_variables(module);
+  kernelserve::bind_recurrent(module);
   kernelserve::bind_indexing(module);
   kernelserve::bind_windows(module);
   kernelserve::bind_runtime(module);

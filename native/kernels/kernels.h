@@ -92,19 +92,6 @@ KernelPtr make_product(const ProductShape& shape, Function activation, DType res
 // int64 x, int64 y -> out, which saturates only if a total does not fit.
 KernelPtr make_wide_product(const ProductShape& shape, DType out);
 
-enum class SequenceLayout { packed, time_major, batch_major };
-struct LstmShape {
-  SequenceLayout layout;
-  std::optional<Index> steps;  // unset for a packed x whose rows change from call to call
-  Index sequences, inputs, units;
-  std::array<Index, 4> gate_blocks;  // which block of columns holds i, f, c and o
-  bool reverse;
-  DType x, weight_x, weight_h, hidden, cell;
-};
-// x, weight_x, weight_h, bias?, peepholes?, h0?, c0?, lengths?, x_scale?, x_zero_point?,
-// weight_scale? -> hidden?, h_n?, c_n?, cell?      The optional inputs but lengths are float32.
-KernelPtr make_lstm(const LstmShape& shape, LstmActivations activations);
-
 // alpha, x, y, x's rows?, y's rows? -> y + sign * alpha * x. With no `out`, y is a variable and
 // is updated where it is. Rows have been checked against `height`.
 KernelPtr make_axpy(float sign, DType x, DType y, std::optional<DType> out, Index height,

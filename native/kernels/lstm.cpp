@@ -1,4 +1,5 @@
-// The LSTM, on the time loop of recurrence.h.
+// The LSTM, on the time loop of recurrence.h. The hidden state is never rounded to bfloat16 between
+// steps.
 #include <cstring>
 
 #include "kernels/recurrence.h"
@@ -6,233 +7,197 @@
 namespace kernelserve {
 namespace {
 
-enum Input {
-  kX,
-  kWeightX,
-  kWeightH,
-  kBias,
-  kPeepholes,
-  kH0,
-  kC0,
-  kLengths,
-  kXScale,
-  kXZeroPoint,
-  kWeightScale
-};
-enum Output { kHidden, kFinalHidden, kFinalCell, kCell };
+using namespace recurrent;
 
-PanelSource all_gates(const LstmShape& shape, DType dtype) {
-  return gate_columns(dtype, 4, shape.units, {shape.gate_blocks.begin(), shape.gate_blocks.end()});
-}
+enum OwnInput { kC0 = RecurrentCall::kBias + 1, kPeepholes, kXScale, kXZeroPoint, kWeightScale };
+enum OwnOutput { kCell = RecurrentCall::kHidden + 2, kFinalCell, kTape };
 
-// What a plan keeps. The hidden state is never rounded to bfloat16 between steps.
-struct Layer {
-  Layer(const LstmShape& lstm_shape, LstmActivations lstm_activations)
-      : shape(lstm_shape),
-        activations(lstm_activations),
-        from_hidden(shape.x == DType::uint8 ? DType::uint8 : DType::float32,
-                    all_gates(shape, shape.weight_h), shape.units, 4 * shape.units),
-        from_input(shape.x, all_gates(shape, shape.weight_x), shape.inputs, 4 * shape.units,
-                   from_hidden.width()) {
-    from_input.support_up_to(kChunkRows, 1);
-    support_steps(from_hidden, shape.sequences);
-    name =
-        from_input.name(kChunkRows) + "+" + from_hidden.name(shape.sequences) + "+kernelserve:lstm";
+struct Lstm final : RecurrentKernel {
+  Lstm(const RecurrentShape& shape, const Panels& of_hidden, LstmActivations given, DType h,
+       DType c)
+      : RecurrentKernel("kernelserve:lstm", shape,
+                        {shape.x, gate_columns(shape, shape.weight_x, 0, 4), shape.inputs,
+                         4 * shape.units, of_hidden.width()},
+                        {of_hidden}),
+        activations(given),
+        hidden(h),
+        cell(c) {}
+
+  const char* run_together(const std::vector<Member>& members) const override;
+
+  Index panel_units() const { return from_input().width() / 4; }
+  // Calls body(panel, its first unit, how many it has).
+  template <class Body>
+  void for_each_panel(const Body& body) const {
+    const Index most = panel_units();
+    for (Index panel = 0; panel < from_input().count(); ++panel) {
+      body(panel, panel * most, std::min(most, shape().units - panel * most));
+    }
   }
 
-  LstmShape shape;
-  LstmActivations activations;
-  Panels from_hidden, from_input;
-  std::string name;
+  const LstmActivations activations;
+  const DType hidden, cell;
+};
+
+// A quantised zero is the zero point.
+std::uint8_t zero_of_hidden(const Lstm& layer, const Arguments& arguments) {
+  std::uint8_t zero = 0;
+  if (layer.hidden == DType::uint8 && arguments.has(kXZeroPoint)) {
+    loops().convert(arguments[kXZeroPoint].source(DType::float32), {DType::uint8, &zero}, 1);
+  }
+  return zero;
+}
+
+// As [panels, 3, its units].
+std::vector<float> arrange_peepholes(const Lstm& layer, const float* given) {
+  if (!given) return {};
+  std::vector<float> arranged(layer.from_input().count() * 3 * layer.panel_units());
+  layer.for_each_panel([&](Index panel, Index first, Index size) {
+    for (Index gate = 0; gate < 3; ++gate) {
+      std::copy_n(given + gate * layer.shape().units + first, size,
+                  &arranged[(3 * panel + gate) * layer.panel_units()]);
+    }
+  });
+  return arranged;
+}
+
+struct Call : RecurrentCall {
+  using Layer = Lstm;
+
+  Call(const Lstm& own, Arguments& given)
+      : RecurrentCall(own, given, own.hidden, zero_of_hidden(own, given)), layer(own) {}
+
+  const Lstm& layer;
+  const std::vector<float> peepholes =
+      arrange_peepholes(layer, arguments.floats_or_null(kPeepholes));
+  const float x_scale = arguments.scalar_or(kXScale, 1);
+  const float x_zero_point = arguments.scalar_or(kXZeroPoint, 0);
+  const Quantization quantization = layer.from_hidden()[0].quantization(
+      x_scale, x_zero_point, arguments.has(kWeightScale) ? &arguments[kWeightScale] : nullptr,
+      nullptr);
+  const StateOutputs cell = allocate(kCell, layer.cell, 0);
+  const Index tape_width = kTapeBlocks * shape.units;
+  float* const tape =
+      floats_for(arguments.allocate(kTape, DType::float32, batch.rows() * tape_width), nullptr);
 };
 
 // One run. c is kept by rank, as [panels, sequences, its units].
 class Pass {
  public:
-  Pass(const Layer& layer, Arguments& arguments, Index steps)
-      : layer_(layer),
-        shape_(layer.shape),
-        arguments_(arguments),
-        sequences_(shape_.layout, shape_.sequences, steps, shape_.reverse,
-                   arguments.has(kLengths) ? arguments[kLengths].as<Index>() : nullptr) {}
+  Pass(const Lstm& layer, const std::vector<Member>& members)
+      : layer_(layer), calls_(calls_of<Call>(members)) {}
 
   void run() {
-    const Index count = sequences_.rows() * units_;
-    hidden_ = arguments_.allocate(kHidden, shape_.hidden, count);
-    cells_ = arguments_.allocate(kCell, shape_.cell, count);
-    final_hidden_ = arguments_.allocate(kFinalHidden, shape_.hidden, batch_ * units_);
-    final_cell_ = arguments_.allocate(kFinalCell, shape_.cell, batch_ * units_);
-    zero_padding();
-    arrange_peepholes();
     start_cells();
-
-    float* direct = quantized_ ? nullptr : floats_for(hidden_, nullptr);
-    loop_.run(
-        arguments_.floats_or_null(kH0), direct, [&](Index running) { advance(running); },
-        [&](Index step, Index running) { publish(step, running, direct ? Target{} : hidden_); });
+    loop_.run([&](Index step, Index running) { advance(step, running); },
+              [&](Index step, Index rank) { publish(step, rank); });
   }
 
  private:
-  // A quantised zero is the zero point.
-  void zero_padding() {
-    for (const Target& output : {hidden_, cells_}) {
-      std::uint8_t zero = 0;
-      if (quantized_ && output.dtype == DType::uint8) {
-        loops().convert(floats(&x_zero_point_), {DType::uint8, &zero}, 1);
-      }
-      sequences_.fill_padding(output, units_, zero);
-    }
+  const Call& call_of(Index rank) const { return calls_[sequences_[rank].call]; }
+  Target quantized_h(Index rank) const {
+    return {DType::uint8, quantized_h_.data() + rank * units_};
   }
-
-  // Calls body(panel, its first unit, how many it has).
-  template <class Body>
-  void for_each_panel(const Body& body) const {
-    for (Index panel = 0; panel < panels_; ++panel) {
-      body(panel, panel * panel_units_, std::min(panel_units_, units_ - panel * panel_units_));
-    }
-  }
-
-  void arrange_peepholes() {
-    const float* given = arguments_.floats_or_null(kPeepholes);
-    if (!given) return;
-    peepholes_.resize(panels_ * 3 * panel_units_);
-    for_each_panel([&](Index panel, Index first, Index size) {
-      for (Index gate = 0; gate < 3; ++gate) {
-        std::copy_n(given + gate * units_ + first, size,
-                    &peepholes_[(3 * panel + gate) * panel_units_]);
-      }
-    });
-  }
-
   float* cell_of(Index panel, Index rank) const {
-    return cell_.data<float>() + (panel * batch_ + rank) * panel_units_;
+    return cell_.data<float>() + (panel * sequences_.count() + rank) * panel_units_;
   }
 
   void start_cells() {
-    const float* c0 = arguments_.floats_or_null(kC0);
     std::memset(cell_.data(), 0, cell_.bytes());
-    for (Index rank = 0; c0 && rank < batch_; ++rank) {
-      for_each_panel([&](Index panel, Index first, Index size) {
-        std::copy_n(c0 + sequences_.number(rank) * units_ + first, size, cell_of(panel, rank));
+    for (Index rank = 0; rank < sequences_.count(); ++rank) {
+      const float* c0 = call_of(rank).arguments.floats_or_null(kC0);
+      if (!c0) continue;
+      layer_.for_each_panel([&](Index panel, Index first, Index size) {
+        std::copy_n(c0 + sequences_[rank].number * units_ + first, size, cell_of(panel, rank));
       });
     }
   }
 
-  void advance(Index running) const {
-    const Panels& panels = layer_.from_hidden;
-    const char* h = quantized_ ? staged_h_.data() : reinterpret_cast<const char*>(loop_.h(0));
-    for_each_tile(panels, units_, running, [&](const StepTile& tile, int worker) {
-      const auto [panel, rank, rows] = tile;
-      float *sums = tiles_.of<float>(worker), *planes = sums + rows * width_;
-      weight_h_.multiply(h + rank * panels.row_bytes(), rows, panel, sums, worker);
-      loops().lstm_cell({rows, panel_units_, loop_.input_sums(tile), sums, &bias_[panel * width_],
-                         peepholes_.empty() ? nullptr : &peepholes_[3 * panel * panel_units_],
-                         cell_of(panel, rank), planes, loop_.destination(tile, panel_units_)},
-                        layer_.activations);
+  void advance(Index step, Index running) {
+    for (Index rank = 0; rank < running; ++rank) {
+      const Call& call = call_of(rank);
+      if (call.tape) tape_rows_[rank] = call.tape + sequences_[rank].row(step) * call.tape_width;
+    }
+    const Source h = quantized_ ? quantized_h(0) : floats(loop_.h(0));
+    loop_.multiply(h, weight_h_, running, [&](Index call, PanelTile tile, float* sums, int worker) {
+      finish(calls_[call], tile, sums, worker);
     });
   }
 
-  // Writes the state after a step (-1 for the initial one) to the outputs.
-  void publish(Index step, Index running, Target hidden) {
-    for (Index rank = 0; rank < running; ++rank) {
-      const Source h = quantized_ ? quantize(rank) : floats(loop_.h(rank));
-      if (step >= 0) write(h, rank, hidden, cells_, sequences_.row_of_step(rank, step));
-      if (step + 1 == sequences_.length(rank)) {
-        write(h, rank, final_hidden_, final_cell_, sequences_.number(rank));
-      }
+  void finish(const Call& call, const PanelTile& tile, float* sums, int worker) const {
+    const auto [panel, rank, rows] = tile;
+    const Index first = panel * panel_units_;
+    if (quantized_) {
+      weight_x_.dequantize(call.quantization, rows, panel, loop_.input_sums(tile));
+      weight_h_.dequantize(call.quantization, rows, panel, sums);
     }
+    loops().gates->lstm(
+        {rows, panel_units_, loop_.input_sums(tile), sums, &call.bias[4 * first],
+         call.peepholes.empty() ? nullptr : &call.peepholes[3 * first], cell_of(panel, rank),
+         planes_.of<float>(worker), loop_.destination(tile, panel_units_),
+         ScatteredRows{call.tape ? &tape_rows_[rank] : nullptr, first}},
+        call.layer.activations);
+  }
+
+  void publish(Index step, Index rank) {
+    const Call& call = call_of(rank);
+    call.publish(sequences_[rank], step, quantized_ ? quantize(call, rank) : floats(loop_.h(rank)));
+    call.cell.publish(sequences_[rank], step, [&](Target to) {
+      layer_.for_each_panel([&](Index panel, Index first, Index size) {
+        loops().convert(floats(cell_of(panel, rank)), to + first, size);
+      });
+    });
   }
 
   // Rounds a row of h as x was rounded, for the next step. Returns it as the outputs want it.
-  Source quantize(Index rank) {
+  Source quantize(const Call& call, Index rank) {
     const Loops& vector = loops();
     float* h = loop_.h(rank);
-    const Target bytes{DType::uint8, loop_.next_h(0)};  // free until the next step
+    const Target bytes = quantized_h(rank);
     const auto apply = [&](Function function, const float& operand) {
       vector.binary(function, {h, units_}, {&operand, 1}, h, units_);
     };
-    apply(Function::divide, x_scale_);
+    apply(Function::divide, call.x_scale);
     vector.unary(Function::round, h, h, units_);
-    apply(Function::add, x_zero_point_);
+    apply(Function::add, call.x_zero_point);
     vector.convert(floats(h), bytes, units_);
-    const Panels& panels = layer_.from_hidden;
-    panels.stage(bytes, {0, 1}, 1, staged_h_.data() + rank * panels.row_bytes(), nullptr);
-    if (shape_.hidden == DType::uint8) return bytes;
+    if (call.layer.hidden == DType::uint8) return bytes;
     vector.convert(bytes, floats(h), units_);
-    apply(Function::subtract, x_zero_point_);
-    apply(Function::multiply, x_scale_);
+    apply(Function::subtract, call.x_zero_point);
+    apply(Function::multiply, call.x_scale);
     return floats(h);
   }
 
-  void write(Source h, Index rank, Target hidden, Target cell, Index row) const {
-    if (hidden.data) loops().convert(h, hidden + row * units_, units_);
-    if (!cell.data) return;
-    for_each_panel([&](Index panel, Index first, Index size) {
-      loops().convert(floats(cell_of(panel, rank)), cell + (row * units_ + first), size);
-    });
-  }
+  const Lstm& layer_;
+  const std::deque<Call> calls_;
+  const Panels& panels_ = layer_.from_hidden()[0];
+  const Index units_ = layer_.shape().units, panel_units_ = layer_.panel_units();
+  const bool quantized_ = panels_.is_integer();
 
-  const Layer& layer_;
-  const LstmShape& shape_;
-  Arguments& arguments_;
-  const Sequences sequences_;
-  const Index batch_ = shape_.sequences, units_ = shape_.units;
-  const Index panels_ = layer_.from_hidden.count(), width_ = layer_.from_hidden.width();
-  const Index panel_units_ = width_ / 4;
+  const PackedWeight weight_x_{layer_.from_input(), calls_[0].arguments[kWeightX]};
+  const PackedWeight weight_h_{panels_, calls_[0].arguments[kWeightH]};
 
-  const std::vector<float> bias_ =
-      layer_.from_hidden.arrange(arguments_.floats_or_null(kBias), false);
-  std::vector<float> peepholes_;
-
-  const bool quantized_ = layer_.from_hidden.is_integer();
-  const float x_scale_ = arguments_.scalar_or(kXScale, 1);
-  const float x_zero_point_ = arguments_.scalar_or(kXZeroPoint, 0);
-  const Quantization quantization_ = layer_.from_hidden.quantization(
-      x_scale_, x_zero_point_, arguments_.has(kWeightScale) ? &arguments_[kWeightScale] : nullptr,
-      nullptr);
-  const PackedWeight weight_x_{layer_.from_input, arguments_[kWeightX], quantization_};
-  const PackedWeight weight_h_{layer_.from_hidden, arguments_[kWeightH], quantization_};
-
-  TimeLoop loop_{sequences_, arguments_[kX].source(shape_.x), shape_.inputs, units_, weight_x_};
-  const Block staged_h_{quantized_ ? batch_ * layer_.from_hidden.row_bytes() : 0};
-  const Block cell_{panels_ * batch_ * panel_units_ * 4};
-  const Scratch tiles_{2 * std::min(batch_, kStepRows) * width_ * 4};
-  Target hidden_{}, cells_{}, final_hidden_{}, final_cell_{};
+  TimeLoop loop_{calls_, weight_x_};
+  const Sequences& sequences_ = loop_.sequences();
+  const Block quantized_h_{quantized_ ? sequences_.count() * units_ : 0};
+  const Block cell_{panels_.count() * sequences_.count() * panel_units_ * 4};
+  const Scratch planes_{std::min(sequences_.count(), kStepRows) * panels_.width() * 4};
+  std::vector<float*> tape_rows_ = std::vector<float*>(sequences_.count());  // of the current step
 };
 
-class Lstm final : public Kernel {
- public:
-  Lstm(const LstmShape& shape, LstmActivations activations) : layer_(shape, activations) {}
-
-  void prepare(const Arguments& arguments) const override {
-    layer_.from_input.resident_pack(arguments[kWeightX]);
-    layer_.from_hidden.resident_pack(arguments[kWeightH]);
-  }
-
-  const char* run(Arguments& arguments) const override {
-    const LstmShape& shape = layer_.shape;
-    const Index x_rows = arguments[kX].bytes / (shape.inputs * item_size(shape.x));
-    Pass(layer_, arguments, shape.steps.value_or(x_rows)).run();
-    return layer_.name.c_str();
-  }
-
-  Index scratch_bytes() const override {
-    return TimeLoop::scratch_bytes(layer_.from_input, layer_.shape.sequences, layer_.shape.units) +
-           layer_.from_input.pack_bytes() + layer_.from_hidden.pack_bytes();
-  }
-  Index held_bytes() const override {
-    return layer_.from_input.held_bytes() + layer_.from_hidden.held_bytes();
-  }
-
- private:
-  Layer layer_;
-};
+const char* Lstm::run_together(const std::vector<Member>& members) const {
+  Pass(*this, members).run();
+  return name();
+}
 
 }  // namespace
 
-KernelPtr make_lstm(const LstmShape& shape, LstmActivations activations) {
+KernelPtr make_lstm(const RecurrentShape& shape, LstmActivations activations, DType hidden,
+                    DType cell) {
   const SingleThreaded single_threaded;
-  return std::make_shared<Lstm>(shape, activations);
+  const Panels from_hidden(shape.x == DType::uint8 ? DType::uint8 : DType::float32,
+                           gate_columns(shape, shape.weight_h, 0, 4), shape.units, 4 * shape.units);
+  return std::make_shared<Lstm>(shape, from_hidden, activations, hidden, cell);
 }
 
 }  // namespace kernelserve

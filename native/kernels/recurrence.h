@@ -1,128 +1,189 @@
 // The time loop of a recurrent layer: one product for the inputs of many steps, then each step over
 // the sequences still running. oneDNN's own primitives lack lengths and activations.
 //
-// Each panel holds all the gates of a few units. A worker therefore finishes those units alone,
-// and keeps the same panels in its own cache from one step to the next.
+// It runs any number of calls that have the same weights. They share the products, which keep rows
+// apart, and nothing else: each has its own layout, states, bias, activations and scales.
 #pragma once
 
+#include <deque>
 #include <utility>
 
-#include "core/threads.h"
-#include "kernels/panels.h"
+#include "kernels/recurrence_products.h"
 #include "kernels/sequences.h"
 
 namespace kernelserve {
 
-// Inputs are multiplied about this many rows at a time, so that the sums stay in the cache.
-constexpr Index kChunkRows = 128;
-constexpr Index kStepRows = 64;  // of one task within a step
-
-// Some of a weight's `gates` blocks of columns, in the order in which a panel is to hold them.
-inline PanelSource gate_columns(DType dtype, Index gates, Index units, std::vector<Index> blocks) {
-  return {dtype, {gates * units, 1}, 1, std::move(blocks)};
+// Some of a weight's blocks of columns, in the order in which a panel is to hold them.
+inline PanelSource gate_columns(const RecurrentShape& shape, DType dtype, Index first,
+                                Index count) {
+  const auto blocks = shape.gate_blocks.begin() + first;
+  const auto gates = static_cast<Index>(shape.gate_blocks.size());
+  return {dtype, {gates * shape.units, 1}, 1, {blocks, blocks + count}};
 }
 
-// Builds the primitives for the products of a step.
-inline void support_steps(Panels& panels, Index sequences) {
-  panels.support_up_to(std::clamp<Index>(sequences, 1, kStepRows), 16);
-}
-
-// A weight, packed for one run.
-class PackedWeight {
+// What a plan keeps of an LSTM or a GRU.
+class RecurrentKernel : public Kernel {
  public:
-  PackedWeight(const Panels& panels, const Buffer& weight, Quantization quantization = {});
+  void prepare(const Arguments& arguments) const override;
+  const void* shared_weight(const Arguments& arguments) const override;
+  bool joins(const Arguments& arguments, const Member& other) const override;
+  const char* run(Arguments& arguments) const override;
+  Index scratch_bytes() const override;
+  Index held_bytes() const override;
 
-  const Panels& panels() const { return panels_; }
-  // tile[rows, width] = the real values of staged rows * one panel
-  void multiply(const void* staged, Index rows, Index panel, float* tile, int worker) const;
+  const RecurrentShape& shape() const { return shape_; }
+  const Panels& from_input() const { return from_input_; }
+  const std::vector<Panels>& from_hidden() const { return from_hidden_; }
+
+ protected:
+  // `from_hidden` has the panels of each product that a step takes of weight_h.
+  RecurrentKernel(const char* name, const RecurrentShape& shape, Panels from_input,
+                  std::vector<Panels> from_hidden);
+
+  const char* name() const { return name_.c_str(); }
 
  private:
-  const Panels& panels_;
-  const std::shared_ptr<Block> pack_;
-  const Quantization quantization_;
-  const Scratch scratchpads_;
+  RecurrentShape shape_;
+  Panels from_input_;
+  std::vector<Panels> from_hidden_;
+  std::string name_;
 };
 
-// The part of a step that one task does: a panel, for the sequences from a rank on.
-struct StepTile {
-  Index panel, rank, rows;
+// The two outputs that a state has: its value after every step, and after the last.
+struct StateOutputs {
+  // Calls write(target) for each place where the state after a step goes. Step -1 is the start.
+  template <class Write>
+  void publish(const Sequence& sequence, Index step, const Write& write) const {
+    if (every.data && step >= 0) write(every + sequence.row(step) * units);
+    if (last.data && step + 1 == sequence.length) write(last + sequence.number * units);
+  }
+
+  Target every, last;
+  Index units;
 };
 
-// Calls body(tile, worker) on tiles that cover a product of the first `running` ranks.
-template <class Body>
-void for_each_tile(const Panels& panels, Index depth, Index running, const Body& body) {
-  const Index blocks = ceil_div(running, kStepRows);
-  const Index cost = 2 * (std::min(running, kStepRows) + 2) * depth * panels.width();
-  parallel_for(panels.count() * blocks, cost, [&](Index begin, Index end, int worker) {
-    for (Index task = begin; task < end; ++task) {
-      const Index rank = task % blocks * kStepRows;
-      body(StepTile{task / blocks, rank, std::min(kStepRows, running - rank)}, worker);
-    }
-  });
+// One call's part in a run.
+struct RecurrentCall {
+  static constexpr int kBias = recurrent::kOwnInputs, kHidden = 0;
+
+  // `zero` is the byte that fills the padding of hidden.
+  RecurrentCall(const RecurrentKernel& kernel, Arguments& given, DType hidden_dtype,
+                std::uint8_t zero = 0);
+
+  // Allocates this output and the next.
+  StateOutputs allocate(int output, DType dtype, std::uint8_t zero) const;
+  void publish(const Sequence& sequence, Index step, Source h) const {
+    hidden.publish(sequence, step, [&](Target to) { loops().convert(h, to, shape.units); });
+  }
+
+  const RecurrentShape& shape;
+  Arguments& arguments;
+  const Batch batch;
+  const std::vector<float> bias;  // laid out as the panels are
+  StateOutputs hidden;
+  float* direct_hidden = nullptr;  // takes the place of hidden.every if the gates can write there
+};
+
+template <class Call>
+std::deque<Call> calls_of(const std::vector<Member>& members) {
+  std::deque<Call> calls;
+  for (const Member& member : members) {
+    calls.emplace_back(static_cast<const typename Call::Layer&>(*member.kernel), *member.arguments);
+  }
+  return calls;
 }
 
 // One run, from each sequence's first step to its last. It keeps h by rank, as [sequences, units].
 class TimeLoop {
  public:
-  TimeLoop(const Sequences& sequences, Source x, Index inputs, Index units,
-           const PackedWeight& weight_x);
+  template <class Call>
+  TimeLoop(const std::deque<Call>& calls, const PackedWeight& weight_x)
+      : TimeLoop(pointers_to(calls), weight_x) {}
 
-  // What the loop and a layer's own states take, roughly, apart from packs.
-  static Index scratch_bytes(const Panels& from_input, Index sequences, Index units);
-
-  // Calls advance(running) for each step, which must fill next_h() through destination(). Then it
-  // calls publish(step, running), as it does at first for h0 with step -1. The steps of h go
-  // straight to `hidden` as well, unless that is null.
+  // Calls advance(step, running) for each step, which must fill next_h() through destination().
+  // Then it calls publish(step, rank) for each of those ranks, as it does at first with step -1.
   template <class Advance, class Publish>
-  void run(const float* h0, float* hidden, const Advance& advance, const Publish& publish) {
-    start(h0);
-    publish(-1, sequences_.count());
+  void run(const Advance& advance, const Publish& publish) {
+    start();
+    for (Index rank = 0; rank < sequences_.count(); ++rank) publish(-1, rank);
     for (Index step = 0; step < sequences_.longest();) {
       const Index end = multiply_inputs(step);
       for (first_row_ = 0; step < end; ++step) {
         const Index running = sequences_.running(step);
-        if (hidden) find_rows(hidden, step, running);
-        advance(running);
+        find_rows(step, running);
+        advance(step, running);
         std::swap(h_, next_h_);
-        publish(step, running);
+        for (Index rank = 0; rank < running; ++rank) publish(step, rank);
         first_row_ += running;
       }
     }
   }
 
+  // Multiplies the first `running` rows of a state by a weight. Then it calls
+  // body(call, tile, its sums, worker) on tiles whose sequences all belong to that call.
+  template <class Body>
+  void multiply(Source state, const PackedWeight& weight, Index running, const Body& body) {
+    const Panels& panels = weight.panels();
+    const char* staged = stage(state, panels, running);
+    for_each_tile(panels, units_, running, kStepRows, [&](const PanelTile& tile, int worker) {
+      float* sums = tiles_.of<float>(worker);
+      weight.multiply(staged + tile.row * panels.row_bytes(), tile.rows, tile.panel, sums, worker);
+      for (Index rank = tile.row, end = rank; rank < tile.row + tile.rows; rank = end) {
+        const Index call = sequences_[rank].call;
+        while (end < tile.row + tile.rows && sequences_[end].call == call) ++end;
+        body(call, PanelTile{tile.panel, rank, end - rank},
+             sums + (rank - tile.row) * panels.width(), worker);
+      }
+    });
+  }
+
+  const Sequences& sequences() const { return sequences_; }
   float* h(Index rank) const { return h_ + rank * units_; }
   float* next_h(Index rank) const { return next_h_ + rank * units_; }
   // The current step's x * weight_x, as [rows, width].
-  const float* input_sums(const StepTile& tile) const {
-    return sums_at(tile.panel, first_row_ + tile.rank);
+  float* input_sums(const PanelTile& tile) const {
+    return sums_at(tile.panel, first_row_ + tile.row);
   }
-  NextHidden destination(const StepTile& tile, Index panel_units) const {
+  NextHidden destination(const PanelTile& tile, Index panel_units) const {
     const Index first = tile.panel * panel_units;
     return {std::min(panel_units, units_ - first),
-            {next_h(tile.rank) + first, units_},
-            hidden_rows_.empty() ? nullptr : &hidden_rows_[tile.rank],
-            first};
+            {next_h(tile.row) + first, units_},
+            {hidden_rows_[tile.row] ? &hidden_rows_[tile.row] : nullptr, first}};
   }
 
  private:
-  void start(const float* h0);
+  using Calls = std::vector<const RecurrentCall*>;
+
+  template <class Call>
+  static Calls pointers_to(const std::deque<Call>& calls) {
+    Calls pointers;
+    for (const Call& call : calls) pointers.push_back(&call);
+    return pointers;
+  }
+
+  TimeLoop(Calls calls, const PackedWeight& weight_x);
+
+  void start();
   // Multiplies the inputs of as many steps as fit a chunk. Returns the step after the last.
   Index multiply_inputs(Index step);
-  void find_rows(float* hidden, Index step, Index running);
+  const char* stage(Source state, const Panels& panels, Index running);
+  void find_rows(Index step, Index running);
   float* sums_at(Index panel, Index row) const {
     return input_sums_.data<float>() + (panel * chunk_rows_ + row) * weight_x_.panels().width();
   }
 
-  const Sequences& sequences_;
-  const Source x_;
+  const Calls calls_;
+  const Sequences sequences_;
   const Index inputs_, units_;
   const PackedWeight& weight_x_;
-  const Index chunk_rows_;
+  const Index chunk_rows_;  // few enough that their sums stay in the cache
   const Block staged_x_, input_sums_, states_;
+  std::optional<Block> staged_state_;
+  const Scratch tiles_;
   float *h_, *next_h_;
-  std::vector<Index> x_rows_;        // of the current chunk
+  std::vector<Source> x_rows_;       // of the current chunk
   Index first_row_ = 0;              // of the current step, within the chunk
-  std::vector<float*> hidden_rows_;  // where the current step goes in `hidden`
+  std::vector<float*> hidden_rows_;  // where the current step goes in direct_hidden, by rank
 };
 
 }  // namespace kernelserve

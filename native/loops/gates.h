@@ -1,6 +1,7 @@
 // The gates of the LSTM and the GRU. Part of loops.cpp.
 #pragma once
 
+#include "loops/gate_loops.h"
 #include "loops/rows.h"
 
 namespace kernelserve {
@@ -10,11 +11,51 @@ KERNELSERVE_INLINE float* row_of(const NextHidden& hidden, Index row) {
   return hidden.state.data + row * hidden.state.stride;
 }
 
+KERNELSERVE_INLINE float* row_of(const ScatteredRows& scattered, Index row) {
+  return scattered.rows[row] + scattered.first_column;
+}
+
+KERNELSERVE_INLINE void copy_floats(const float* from, float* to, Index count) {
+  across(count, [=](auto get, auto put) { put(to, get(from)); });
+}
+
 KERNELSERVE_INLINE void copy_row(const NextHidden& hidden, Index row) {
-  if (!hidden.copies) return;
-  const float* from = row_of(hidden, row);
-  float* to = hidden.copies[row] + hidden.copy_offset;
-  across(hidden.units, [=](auto get, auto put) { put(to, get(from)); });
+  if (hidden.copies.rows)
+    copy_floats(row_of(hidden, row), row_of(hidden.copies, row), hidden.units);
+}
+
+// An activation is called for its value. Its slope comes from that value too.
+struct Sigmoid {
+  KERNELSERVE_INLINE float operator()(float x) const { return sigmoid(x); }
+  KERNELSERVE_INLINE float slope(float y) const { return y * (1 - y); }
+};
+
+struct Tanh {
+  KERNELSERVE_INLINE float operator()(float x) const { return hyperbolic_tangent(x); }
+  KERNELSERVE_INLINE float slope(float y) const { return (1 - y) * (1 + y); }
+};
+
+// It computes them all, so that one vector loop serves every choice.
+struct AnyActivation {
+  KERNELSERVE_INLINE float operator()(float x) const {
+    const float curved = function == Function::sigmoid ? sigmoid(x) : hyperbolic_tangent(x);
+    const float straight = x < floor ? floor : x;
+    return is_curved ? curved : straight;
+  }
+  KERNELSERVE_INLINE float slope(float y) const {
+    const float curved = (1 - y) * (function == Function::sigmoid ? y : 1 + y);
+    const float straight = y <= floor ? 0 : 1;
+    return is_curved ? curved : straight;
+  }
+
+  Function function;
+  int is_curved = function == Function::sigmoid || function == Function::tanh;
+  float floor = function == Function::relu ? 0 : -kInfinity;
+};
+
+KERNELSERVE_INLINE bool are_usual(LstmActivations activations) {
+  return activations.gate == Function::sigmoid && activations.candidate == Function::tanh &&
+         activations.cell == Function::tanh;
 }
 
 // Each gate is laid out as a plane of its own, so that an activation is one long loop.
@@ -47,6 +88,12 @@ KERNELSERVE_INLINE void copy_row(const NextHidden& hidden, Index row) {
   });
   sum_gate(3, 2, output);
   unary(activations.gate, output, output, plane);
+  for (Index row = 0; step.tape.rows && row < rows; ++row) {
+    for (Index block = 0; block < kTapeBlocks; ++block) {
+      copy_floats((block == kTapedCell ? cell : step.planes + block * plane) + row * units,
+                  row_of(step.tape, row) + block * step.hidden.state.stride, step.hidden.units);
+    }
+  }
   unary(activations.cell, cell, input, plane);
   for (Index row = 0; row < rows; ++row) {
     float* hidden = row_of(step.hidden, row);
@@ -58,14 +105,15 @@ KERNELSERVE_INLINE void copy_row(const NextHidden& hidden, Index row) {
 }
 
 // The usual activations take one pass, in registers.
-template <bool kPeepholes>
+template <bool kPeepholes, bool kTapes>
 [[gnu::flatten]] void usual_cell(const LstmCell& step) {
-  const Index units = step.units;
+  const Index units = step.units, stride = step.hidden.state.stride;
   const float *bias = step.bias, *peepholes = step.peepholes;
   for (Index row = 0; row < step.rows; ++row) {
     const float* from_input = step.from_input + 4 * row * units;
     const float* from_hidden = step.from_hidden + 4 * row * units;
     float *cell = step.cell + row * units, *hidden = row_of(step.hidden, row);
+    float* tape = kTapes ? row_of(step.tape, row) : nullptr;
     each(step.hidden.units, [=](Index i) {
       const auto sum = [=](Index gate) {
         const Index at = gate * units + i;
@@ -74,21 +122,74 @@ template <bool kPeepholes>
       const auto peeping = [=](Index gate, Index peephole, float c) {
         return sigmoid(kPeepholes ? sum(gate) + peepholes[peephole * units + i] * c : sum(gate));
       };
-      const float c =
-          peeping(1, 1, cell[i]) * cell[i] + peeping(0, 0, cell[i]) * hyperbolic_tangent(sum(2));
+      const float input = peeping(0, 0, cell[i]), forget = peeping(1, 1, cell[i]);
+      const float candidate = hyperbolic_tangent(sum(2));
+      const float c = forget * cell[i] + input * candidate, output = peeping(3, 2, c);
       cell[i] = c;
-      hidden[i] = peeping(3, 2, c) * hyperbolic_tangent(c);
+      hidden[i] = output * hyperbolic_tangent(c);
+      if constexpr (kTapes) {
+        tape[i] = input;
+        tape[stride + i] = forget;
+        tape[2 * stride + i] = candidate;
+        tape[kTapedOutputGate * stride + i] = output;
+        tape[kTapedCell * stride + i] = c;
+      }
     });
     copy_row(step.hidden, row);
   }
 }
 
-void lstm_cell(LstmCell step, LstmActivations activations) {
-  if (activations.gate != Function::sigmoid || activations.candidate != Function::tanh ||
-      activations.cell != Function::tanh) {
-    return any_cell(step, activations);
+void lstm_cell(const LstmCell& step, LstmActivations activations) {
+  if (!are_usual(activations)) return any_cell(step, activations);
+  if (step.tape.rows) {
+    return step.peepholes ? usual_cell<true, true>(step) : usual_cell<false, true>(step);
   }
-  return step.peepholes ? usual_cell<true>(step) : usual_cell<false>(step);
+  return step.peepholes ? usual_cell<true, false>(step) : usual_cell<false, false>(step);
+}
+
+template <bool kPeepholes, class Gate, class Other>
+[[gnu::flatten]] void cell_gradient(const LstmCellGradient& given, Gate gate, Other of_candidate,
+                                    Other of_cell) {
+  const Index stride = given.stride;
+  const float *tape = given.tape, *previous_cell = given.previous_cell, *grad_h = given.grad_h;
+  const float *grad_hidden = given.grad_hidden, *grad_cell = given.grad_cell;
+  const float* peepholes = given.peepholes;
+  float *grad_c = given.grad_c, *grad_peepholes = given.grad_peepholes;
+  float *to_input = given.grad_sums[0], *to_forget = given.grad_sums[1];
+  float *to_candidate = given.grad_sums[2], *to_output = given.grad_sums[3];
+  each(given.units, [=](Index i) {
+    const float input = tape[i], forget = tape[stride + i], candidate = tape[2 * stride + i];
+    const float output = tape[kTapedOutputGate * stride + i], c = tape[kTapedCell * stride + i];
+    const float previous = previous_cell[i], activated = of_cell(c);
+
+    const float d_h = grad_h[i] + grad_hidden[i], d_output = d_h * activated * gate.slope(output);
+    float d_c = grad_c[i] + grad_cell[i] + d_h * output * of_cell.slope(activated);
+    if constexpr (kPeepholes) d_c += d_output * peepholes[2 * stride + i];
+    const float d_input = d_c * candidate * gate.slope(input);
+    const float d_forget = d_c * previous * gate.slope(forget);
+    float d_previous = d_c * forget;
+    if constexpr (kPeepholes) {
+      d_previous += d_input * peepholes[i] + d_forget * peepholes[stride + i];
+      grad_peepholes[i] += d_input * previous;
+      grad_peepholes[stride + i] += d_forget * previous;
+      grad_peepholes[2 * stride + i] += d_output * c;
+    }
+    to_input[i] = d_input;
+    to_forget[i] = d_forget;
+    to_candidate[i] = d_c * input * of_candidate.slope(candidate);
+    to_output[i] = d_output;
+    grad_c[i] = d_previous;
+  });
+}
+
+void lstm_cell_grad(const LstmCellGradient& step, LstmActivations activations) {
+  const auto run = [&](auto... each_activation) {
+    step.peepholes ? cell_gradient<true>(step, each_activation...)
+                   : cell_gradient<false>(step, each_activation...);
+  };
+  if (are_usual(activations)) return run(Sigmoid{}, Tanh{}, Tanh{});
+  run(AnyActivation{activations.gate}, AnyActivation{activations.candidate},
+      AnyActivation{activations.cell});
 }
 
 template <class Gate, class Candidate>
@@ -129,25 +230,14 @@ KERNELSERVE_INLINE void gru_rows(const GruCell& step, Gate gate, Candidate candi
   }
 }
 
-// Any of a cell's activations. It computes them all, so that one vector loop serves every choice.
-struct AnyActivation {
-  KERNELSERVE_INLINE float operator()(float x) const {
-    const float curved = function == Function::sigmoid ? sigmoid(x) : hyperbolic_tangent(x);
-    const float straight = x < floor ? floor : x;
-    return is_curved ? curved : straight;
-  }
-
-  Function function;
-  int is_curved = function == Function::sigmoid || function == Function::tanh;
-  float floor = function == Function::relu ? 0 : -kInfinity;
-};
-
 [[gnu::flatten]] void gru_cell(const GruCell& step, GruActivations activations) {
   if (activations.gate != Function::sigmoid || activations.candidate != Function::tanh) {
     return gru_rows(step, AnyActivation{activations.gate}, AnyActivation{activations.candidate});
   }
-  gru_rows(step, [](float x) { return sigmoid(x); }, [](float x) { return hyperbolic_tangent(x); });
+  gru_rows(step, Sigmoid{}, Tanh{});
 }
+
+constexpr GateLoops kGateLoops = {lstm_cell, lstm_cell_grad, gru_cell};
 
 }  // namespace
 }  // namespace kernelserve

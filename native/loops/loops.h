@@ -37,47 +37,6 @@ struct Dequantization {
   double x_zero_point, depth;
 };
 
-// Where a step of a recurrent layer writes some units of h.
-struct NextHidden {
-  Index units;  // of the step's units, those that are not padding
-  Rows<float> state;
-  float* const* copies;  // if not null, a second place for each row
-  Index copy_offset;
-};
-
-struct LstmActivations {
-  Function gate, candidate, cell;
-};
-
-// One step of some units of some sequences. A row of sums holds the gates i, f, c, o side by side.
-struct LstmCell {
-  Index rows, units;
-  const float *from_input, *from_hidden;  // [rows, 4 * units]
-  const float* bias;                      // [4 * units]
-  const float* peepholes;                 // [3 * units], or null
-  float* cell;                            // [rows, units], updated
-  float* planes;                          // scratch for [4, rows, units]
-  NextHidden hidden;
-};
-
-struct GruActivations {
-  Function gate, candidate;
-};
-
-// The gates that a product of h holds: r, z and n; r and z; or n, from a product of r * h.
-enum class GruPart { whole, gates, candidate };
-
-// As LstmCell, for the gates r, z, n. The part `gates` leaves z in the place of the next h.
-struct GruCell {
-  GruPart part;
-  Index rows, units;
-  const float *from_input, *from_hidden;  // [rows, 3 * units], and the part's gates of a row
-  const float *bias, *bias_h;             // [3 * units]
-  const float* h;                         // rows as far apart as the next h's
-  float* reset_h;                         // likewise; the part `gates` writes r * h here
-  NextHidden hidden;
-};
-
 struct AttentionTask;  // in attention_task.h
 
 // Of the distances from some origin.
@@ -141,12 +100,14 @@ struct NumberLoops {
 
 struct AdamStep;     // in adam_step.h
 struct WindowLoops;  // in window_loops.h
+struct GateLoops;    // in gate_loops.h
 
 struct Loops {
   const char* name;
   NumberLoops<float> reals;
   NumberLoops<Int64> integers;
   const WindowLoops* windows;
+  const GateLoops* gates;
 
   // Integers are rounded to nearest even and saturate; NaN becomes 0. It passes through float32.
   void (*convert)(Source from, Target to, Index count);
@@ -169,12 +130,10 @@ struct Loops {
                           Index out_stride, Index rows, Index columns);
   void (*sum_rows)(const float* x, Index rows, Index columns, float* out);
   void (*softmax)(const float* x, float* out, Index rows, Index columns, bool logarithm);
-  void (*lstm_cell)(LstmCell cell, LstmActivations activations);
   // scale and bias may be null, and out may be x.
   Moments (*layer_norm)(const float* x, const float* scale, const float* bias, float* out,
                         Index columns, float epsilon);
   void (*layer_norm_grad)(const NormGradient& row, Index columns, float epsilon);
-  void (*gru_cell)(const GruCell& cell, GruActivations activations);
   void (*attend)(const AttentionTask& task, float* scratch);
   Deviations (*deviations)(const float* x, Index count, float origin);
   // out may be x.

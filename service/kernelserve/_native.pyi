@@ -149,37 +149,13 @@ def wide_product(
     out: str,
     /,
 ) -> Kernel: ...
-def lstm(
-    *,
-    layout: str,
-    steps: int | None,
-    sequences: int,
-    inputs: int,
-    units: int,
-    gate_blocks: Sequence[int],
-    reverse: bool,
-    activations: Sequence[str],
-    x: str,
-    weight_x: str,
-    weight_h: str,
-    hidden: str,
-    cell: str,
-) -> Kernel: ...
+
+_Recurrent: TypeAlias = tuple[str, int | None, int, int, int, _Shape, bool, str, str, str]
+
+def lstm(shape: _Recurrent, activations: Sequence[str], hidden: str, cell: str, /) -> Kernel: ...
+def lstm_grad(shape: _Recurrent, activations: Sequence[str], /) -> Kernel: ...
 def gru(
-    *,
-    layout: str,
-    steps: int | None,
-    sequences: int,
-    inputs: int,
-    units: int,
-    gate_blocks: Sequence[int],
-    reverse: bool,
-    linear_before_reset: bool,
-    activations: Sequence[str],
-    x: str,
-    weight_x: str,
-    weight_h: str,
-    hidden: str,
+    shape: _Recurrent, activations: Sequence[str], linear_before_reset: bool, hidden: str, /
 ) -> Kernel: ...
 def attention(
     *,

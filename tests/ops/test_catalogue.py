@@ -8,7 +8,7 @@ from kernelserve.ops import ALL_OPERATORS, OPERATORS
 from ops.checks import assert_close
 from ops.reference import REFERENCES
 
-WITHOUT_GRADIENT = {"lstm", "axpy", "sgd", "sum", "quantize", "dequantize"}
+WITHOUT_GRADIENT = {"axpy", "sgd", "sum", "quantize", "dequantize"}
 # These have no gradient either, and their references are beside their own tests.
 FOR_MODELS = {
     *("conv", "conv_transpose", "max_pool", "avg_pool", "gru", "attention", "rms_norm"),

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from functools import partial
 from itertools import permutations
 
@@ -15,14 +14,11 @@ from kernelserve.ir.recurrence import (
     activation_attrs,
     check_layer,
     check_optional,
-    recurrence_of,
 )
 from kernelserve.ir.schema import Attr, Input, Output
 from kernelserve.ir.types import TensorType
-from kernelserve.lowering.blocks import cast
 from kernelserve.lowering.context import LoweringContext
-from kernelserve.lowering.cost import ELEMENT_WORK, STEP_WORK
-from kernelserve.lowering.formula import evaluate
+from kernelserve.lowering.recurrence import Layer, new_outputs
 
 from .quantization import BYTE_DTYPES
 
@@ -49,44 +45,13 @@ def _infer(ctx: InferenceContext) -> Types:
 
 
 def _lower(ctx: LoweringContext) -> None:
-    builder, x, weight_x, weight_h = ctx.builder, ctx["x"], ctx["weight_x"], ctx["weight_h"]
-    layout, steps, sequences, units = recurrence_of(ctx)
-    outputs = {
-        name: builder.new(*ctx.form(name), rows=x.rows if name == "hidden" else None)
-        for name in ctx.wanted
-    }
-    ctx.results.update(outputs)
-    if units == 0:
-        return
-    if x.shape[-1] == 0:  # oneDNN cannot multiply by nothing, and zeros come to the same
-        x = evaluate(builder, 0, (*x.shape[:-1], 1), "float32")
-        weight_x = evaluate(builder, 0, (1, 3 * units), "float32")
-    x = cast(builder, x, "float32") if x.dtype in BYTE_DTYPES else x
-    optional = [ctx.floats(name) for name in ("bias", "bias_h", "h0")]
-
-    build = partial(
+    outputs = new_outputs(ctx)
+    activations = tuple(ctx.attr(f"{role}_activation") for role in _ROLES)
+    Layer(ctx, "rzn").emit(
         _native.gru,
-        layout=layout,
-        steps=None if x.ragged else steps,
-        sequences=sequences,
-        inputs=x.shape[-1],
-        units=units,
-        gate_blocks=tuple(ctx.attr("gate_order").index(gate) for gate in "rzn"),
-        reverse=ctx.attr("reverse"),
-        linear_before_reset=ctx.attr("linear_before_reset"),
-        activations=tuple(ctx.attr(f"{role}_activation") for role in _ROLES),
-        x=x.dtype,
-        weight_x=weight_x.dtype,
-        weight_h=weight_h.dtype,
-        hidden=ctx.dtype(),
-    )
-    weights = weight_x.size + weight_h.size
-    row_work = 2 * weights + 15 * units * ELEMENT_WORK + STEP_WORK
-    builder.emit(
-        build,
-        [x, weight_x, weight_h, *optional, cast(builder, ctx.get("lengths"), "int64")],
-        [outputs.get(name) for name in ("hidden", "h_n")],
-        work=(x.height * math.prod(x.shape[1:-1]) + sequences) * row_work + weights * ELEMENT_WORK,
+        [activations, ctx.attr("linear_before_reset"), ctx.dtype()],
+        [ctx.floats("bias"), ctx.floats("bias_h")],
+        [outputs.get("hidden"), outputs.get("h_n")],
     )
 
 
