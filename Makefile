@@ -13,7 +13,8 @@ INSTALL = $(BIN)/pip install --quiet --no-build-isolation -C build-dir=$(VENV)/b
 export PATH := $(BIN):$(abspath build/tools/bin):$(PATH)
 
 .PHONY: serve demo test test-torch test-models test-examples test-compatibility test-packaging
-.PHONY: test-deploy test-sanitized test-onednn-current lint format generate bench soak image clean
+.PHONY: test-deploy test-sanitized test-races test-onednn-current
+.PHONY: lint format generate bench soak image clean
 
 serve: $(VENV)/.built
 	$(BIN)/kernelserve serve $(ARGS)
@@ -44,7 +45,10 @@ test-deploy: $(VENV)/.built $(VENV)/.extra-test
 	$(BIN)/pytest -m deploy tests/deploy $(ARGS)
 
 test-sanitized: $(VENV)/.built $(VENV)/.extra-test $(VENV)/.extra-torch
-	.ci/sanitized $(ARGS)
+	.ci/sanitized memory $(ARGS)
+
+test-races: $(VENV)/.built $(VENV)/.extra-test
+	.ci/sanitized races $(ARGS)
 
 test-onednn-current:
 	.ci/onednn-current $(ARGS)
