@@ -48,11 +48,11 @@ def time_between(timed: Timed) -> Timed:
 
 def sample(timed: Timed, seconds: float) -> list[float]:
     """One turn: call for `seconds`, once threads and caches have been woken by untimed calls."""
-    _repeat(timed, seconds * WARM_UP_SHARE, 1)
-    return _repeat(timed, seconds, FEWEST_CALLS)
+    repeat(timed, seconds * WARM_UP_SHARE, 1)
+    return repeat(timed, seconds, FEWEST_CALLS)
 
 
-def _repeat(timed: Timed, seconds: float, fewest: int) -> list[float]:
+def repeat(timed: Timed, seconds: float, fewest: int) -> list[float]:
     end = time.perf_counter() + seconds
     times: list[float] = []
     while len(times) < fewest or time.perf_counter() < end:

@@ -14,13 +14,13 @@ import numpy as np
 
 from benchmarks import environments, reference
 from benchmarks.processes import Process
-from benchmarks.timing import Timed, paused, sample
+from benchmarks.timing import FEWEST_CALLS, Timed, paused, repeat, sample
 
 # The ways in which a peer can be set up for one job. None at all means that it lacks the operator.
 Variants = dict[str, Callable[[], Timed]]
 
 # So many get a second trial, so that one burst of noise cannot cost a peer its best set-up.
-FINALISTS = 4
+FINALISTS = 3
 
 
 class Worker(Process):
@@ -78,7 +78,7 @@ class _FarEnd:
         def trial(name: str) -> float:
             timed = variants[name]()
             check(f"{function} ({name})", timed()[1], wanted)
-            return statistics.median(sample(timed, seconds))
+            return statistics.median(repeat(timed, seconds, FEWEST_CALLS))
 
         if not variants:
             return None
