@@ -217,7 +217,7 @@ void bind_runtime(py::module_& module) {
     using namespace py::literals;
     return py::dict("onednn"_a = onednn_version(), "isa"_a = onednn_isa(), "loops"_a = loops().name,
                     "threads"_a = total_threads(), "lanes"_a = lane_count(), "vnni"_a = has_vnni(),
-                    "native_bfloat16"_a = has_native_bfloat16());
+                    "native_bfloat16"_a = has_native_bfloat16(), "reference_kernels"_a = !kIsX86);
   });
 }
 

@@ -17,7 +17,13 @@ constexpr int kPrimitiveCacheEntries = 64;
 
 bool isa_includes(dnnl::cpu_isa wanted) {
   const auto bits = static_cast<unsigned>(wanted);
-  return (static_cast<unsigned>(dnnl::get_effective_cpu_isa()) & bits) == bits;
+  return kIsX86 && (static_cast<unsigned>(dnnl::get_effective_cpu_isa()) & bits) == bits;
+}
+
+// oneDNN's matmul says "gemm:jit" even where the gemm behind it is the reference one.
+std::string impl_name(const dnnl::primitive_desc_base& descriptor) {
+  const std::string name = descriptor.impl_info_str();
+  return !kIsX86 && name.rfind("gemm:jit", 0) == 0 ? kGemmName : name;
 }
 
 }  // namespace
@@ -59,7 +65,7 @@ dnnl::primitive_attr own_scratchpad() {
 }
 
 bool is_optimized(const dnnl::primitive_desc_base& descriptor) {
-  return descriptor && std::string(descriptor.impl_info_str()).find("ref") == std::string::npos;
+  return descriptor && impl_name(descriptor).find("ref") == std::string::npos;
 }
 
 // On older AVX-512 CPUs oneDNN emulates the instructions. That is slower than float32, and turns
@@ -78,8 +84,23 @@ std::string onednn_version() {
 }
 
 std::string onednn_isa() {
+#ifdef __aarch64__
+  // On Arm, oneDNN answers with the numbers of x86 instruction sets, and would print their names.
+  switch (static_cast<unsigned>(dnnl_get_effective_cpu_isa())) {
+    case 0x3:
+      return "sve_128";
+    case 0x7:
+      return "sve_256";
+    case 0x1f:  // in early releases
+    case 0x27:
+      return "sve_512";
+    default:
+      return "asimd";
+  }
+#else
   const std::string name = dnnl_cpu_isa2str(dnnl_get_effective_cpu_isa()), prefix = "cpu_isa_";
   return name.rfind(prefix, 0) == 0 ? name.substr(prefix.size()) : name;
+#endif
 }
 
 SingleThreaded::SingleThreaded() : previous_(omp_get_max_threads()) { omp_set_num_threads(1); }
@@ -88,7 +109,7 @@ SingleThreaded::~SingleThreaded() { omp_set_num_threads(previous_); }
 
 Primitive::Primitive(const dnnl::primitive_desc_base& descriptor, std::vector<int> arguments)
     : primitive_(descriptor.get()),
-      name_(descriptor.impl_info_str()),
+      name_(impl_name(descriptor)),
       scratchpad_bytes_(static_cast<Index>(descriptor.scratchpad_desc().get_size())),
       bindings_(total_threads() + 1) {
   arguments.push_back(DNNL_ARG_SCRATCHPAD);

@@ -13,6 +13,15 @@
 
 namespace kernelserve {
 
+#ifdef __x86_64__
+constexpr bool kIsX86 = true;
+#else
+constexpr bool kIsX86 = false;
+#endif
+
+// oneDNN's BLAS-style products, which it optimizes only for x86-64.
+constexpr const char* kGemmName = kIsX86 ? "gemm:jit" : "gemm:ref";
+
 const dnnl::engine& cpu_engine();
 dnnl::memory::data_type onednn_type(DType dtype);
 dnnl::memory::desc dense_matrix(Index rows, Index columns, DType dtype);

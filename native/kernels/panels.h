@@ -15,9 +15,6 @@
 
 namespace kernelserve {
 
-// What oneDNN calls its BLAS-style products when a primitive runs them.
-constexpr const char* kGemmName = "gemm:jit";
-
 // A right-hand matrix, or several that follow each other, and which columns go into which panel.
 struct PanelSource {
   DType dtype;

@@ -82,6 +82,12 @@ async def _run(
     _log.info("listening on %s", sockets.url_of(tcp, tls is not None), extra={"fields": fields})
     if unix:
         _log.info("listening on unix://%s", settings.uds)
+    if fields["reference_kernels"]:
+        _log.warning(
+            "on this CPU (%s), many products run oneDNN's slow reference kernel, gemm:ref. "
+            "Only x86-64 has fast kernels for all of them.",
+            fields["isa"],
+        )
 
     warming = asyncio.create_task(_warm_up(service, plans, stop))
     await asyncio.wait([warming], timeout=0.05)  # with little to warm, no caller sees "starting"
