@@ -18,11 +18,11 @@ offer() {
     ln -sf "$@" "$dir/bin/"
 }
 
-if lacks haproxy dnsmasq buildah debootstrap bwrap prometheus promtool; then
+if lacks haproxy dnsmasq buildah debootstrap bwrap busybox prometheus promtool; then
     apt-get update -q
     DEBIAN_FRONTEND=noninteractive apt-get install -qy --no-install-recommends \
-        haproxy dnsmasq-base buildah debootstrap bubblewrap
-    offer /usr/sbin/{haproxy,dnsmasq,debootstrap} /usr/bin/{buildah,bwrap}
+        haproxy dnsmasq-base buildah debootstrap bubblewrap busybox
+    offer /usr/sbin/{haproxy,dnsmasq,debootstrap} /usr/bin/{buildah,bwrap} "$(command -v busybox)"
     # Unpacked, because installing it would start a Prometheus service on this machine.
     (cd "$dir" && apt-get download -q prometheus && dpkg -x prometheus_*.deb debian)
     rm "$dir"/prometheus_*.deb

@@ -35,7 +35,7 @@ FROM python AS server-build
 # The compiler has an environment of its own, which stays behind in this stage.
 RUN --mount=type=secret,id=ca-bundle,target=/etc/ssl/certs/ca-certificates.crt \
     micromamba install -qy -p /opt/kernelserve --override-channels -c conda-forge \
-        'onednn=*=omp*' tini \
+        'onednn=3.*=omp*' tini \
     && micromamba create -qy -p /opt/toolchain --override-channels -c conda-forge cxx-compiler \
     && micromamba clean -qy --force-pkgs-dirs
 COPY . .
@@ -66,7 +66,7 @@ ENTRYPOINT ["python"]
 FROM runtime AS server
 COPY --from=server-build /opt/kernelserve /opt/kernelserve
 COPY --chmod=644 docker/healthcheck.py /opt/kernelserve/healthcheck.py
-ENV KERNELSERVE_HOST=0.0.0.0 \
+ENV KERNELSERVE_HOST=:: \
     KERNELSERVE_PORT=8000
 EXPOSE 8000
 HEALTHCHECK --interval=10s --timeout=5s --start-period=5m \

@@ -14,7 +14,7 @@ labels:
       app.kubernetes.io/name: kernelserve
     includeSelectors: true
 
-# Set newName to where you pushed the image built from docker/Dockerfile.
+# Where you pushed the image built from docker/Dockerfile. docs/deployment.md has the commands.
 images:
   - name: kernelserve
     newName: localhost/kernelserve

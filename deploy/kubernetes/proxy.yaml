@@ -34,8 +34,14 @@ spec:
           ports:
             - {name: http, containerPort: 8000}
             - {name: admin, containerPort: 8404}
-          # HAProxy ignores search domains, so the names are given in full.
           env:
+            # The pod's address may be IPv4 or IPv6. Loopback is for `kubectl port-forward`.
+            - name: POD_IP
+              valueFrom:
+                fieldRef: {fieldPath: status.podIP}
+            - {name: LISTEN, value: "$(POD_IP):8000,127.0.0.1:8000"}
+            - {name: ADMIN_LISTEN, value: "$(POD_IP):8404,127.0.0.1:8404"}
+            # HAProxy ignores search domains, so the names are given in full.
             - name: NAMESPACE
               valueFrom:
                 fieldRef: {fieldPath: metadata.namespace}
@@ -44,7 +50,7 @@ spec:
             - name: VARIABLES
               value: kernelserve-variables.$(NAMESPACE).svc.cluster.local:8000
           resources:
-            requests: {cpu: 500m, memory: 128Mi}
+            requests: {cpu: 100m, memory: 128Mi}
             limits: {memory: 512Mi}
           readinessProbe:
             httpGet: {path: /readyz, port: admin}

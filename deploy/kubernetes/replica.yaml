@@ -25,12 +25,13 @@ spec:
               valueFrom:
                 secretKeyRef: {name: kernelserve, key: api-key}
             - {name: KERNELSERVE_MODELS, value: /models}
+            - {name: KERNELSERVE_RELOAD_INTERVAL, value: "2"}
             - {name: KERNELSERVE_DRAIN_TIMEOUT, value: "60"}
           # The CPU limit sets the number of kernel threads. The memory limit is the budget that
-          # the server derives its own limits from.
+          # the server derives its own limits from. The requests fit two nodes of 2 vCPUs and 4 GiB.
           resources:
-            requests: {cpu: "2", memory: 4Gi}
-            limits: {cpu: "2", memory: 12Gi}
+            requests: {cpu: 500m, memory: 1Gi}
+            limits: {cpu: "2", memory: 2Gi}
           # Models and the checkpoint load before the port opens.
           startupProbe:
             httpGet: {path: /healthz, port: http}

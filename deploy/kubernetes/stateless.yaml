@@ -44,8 +44,8 @@ spec:
     - type: Resource
       resource:
         name: cpu
-        # Small calls saturate a replica while using only one of its two CPUs.
-        target: {type: Utilization, averageUtilization: 45}
+        # Of the request, which is all that a pod on a busy node may get.
+        target: {type: Utilization, averageUtilization: 90}
 ---
 apiVersion: policy/v1
 kind: PodDisruptionBudget

@@ -6,11 +6,12 @@ DNS server is ours, knows only these addresses and forwards nothing.
 
 import contextlib
 import copy
+import http.client
 import itertools
 import re
 import signal
 
-from deploy.tools import DEPLOY, background, compose_services, free_port, get
+from deploy.tools import AUTHORIZED, DEPLOY, background, compose_services, free_port, get
 from harness import serve, wait_until
 
 
@@ -25,7 +26,8 @@ class Cluster(contextlib.ExitStack):
         self._roles = {}  # by address
         self._hosts = folder / "hosts"
 
-    def start(self):
+    def start(self, **proxy_env):
+        """In the proxy's variables, {0} stands for its port and {1} for its admin port."""
         self._hosts.touch()
         dns_port, port, admin_port = free_port(), free_port(), free_port()
         dns_flags = (
@@ -43,7 +45,7 @@ class Cluster(contextlib.ExitStack):
             "NAMESERVER": f"127.0.0.1:{dns_port}",
             "STATELESS": f"stateless:{self.port}",
             "VARIABLES": f"variables:{self.port}",
-        }
+        } | {name: value.format(port, admin_port) for name, value in proxy_env.items()}
         self.proxy = self.enter_context(
             background("haproxy", "-db", "-f", DEPLOY / "proxy/haproxy.cfg", env=env, port=port)
         )
@@ -53,11 +55,11 @@ class Cluster(contextlib.ExitStack):
     def addresses(self, role):
         return [address for address in self.replicas if self._roles[address] == role]
 
-    def add(self, role, *flags):
+    def add(self, role, *flags, address=None):
         """Start a replica as Compose would, at a new address, and wait until it is in use."""
-        address = next(self._addresses)
+        address = address or next(self._addresses)
         env = {
-            name: str(self._volume(value)) if value.startswith("/") else value
+            name: str(self.volume(value)) if value.startswith("/") else value
             for name, value in self._services[role]["environment"].items()
         }
         self.replicas[address] = self.enter_context(
@@ -75,7 +77,13 @@ class Cluster(contextlib.ExitStack):
         self._wait_for_proxy(self._roles[address])
         self._publish(self._roles[address])
 
-    def _volume(self, mount_point):
+    def get(self, address, path):
+        """The body at `path` of one address, not through the proxy."""
+        with contextlib.closing(http.client.HTTPConnection(address, self.port)) as connection:
+            connection.request("GET", path, headers=AUTHORIZED)
+            return connection.getresponse().read()
+
+    def volume(self, mount_point):
         folder = self._folder / mount_point.lstrip("/")
         folder.mkdir(exist_ok=True)
         return folder

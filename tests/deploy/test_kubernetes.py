@@ -1,7 +1,15 @@
+import math
+import re
+import shutil
+
 import pytest
 import yaml
+from pydantic import ByteSize, TypeAdapter
 
-from deploy.tools import DEPLOY, compose_services, run
+from deploy.cluster import Cluster
+from deploy.tools import DEPLOY, KEY, ROOT, compose_services, documented, run
+from harness import serve
+from kernelserve_client import Client
 
 pytestmark = pytest.mark.deploy
 
@@ -84,3 +92,58 @@ def test_the_proxy_has_the_tested_configuration_and_names_real_services(objects,
         (port,) = objects["Service", f"kernelserve-{role}"]["spec"]["ports"]
         address = f"kernelserve-{role}.$(NAMESPACE).svc.cluster.local:{port['port']}"
         assert environment(pods["proxy"])[role.upper()] == address
+
+
+def test_the_documented_commands_push_the_image_that_the_pods_pull(tmp_path):
+    shutil.copytree(DEPLOY, tmp_path / "deploy")
+    recorders = """
+        docker() { echo "$@" >>docker.log; }
+        kubectl() { if [ "$1 $2" = "apply -k" ]; then kustomize build "$3" >applied.yaml; fi; }
+    """
+    script = f"cd {tmp_path}; {recorders} {documented('Kubernetes')}"
+    run("bash", "-euc", script, env={"KERNELSERVE_API_KEY": KEY})
+
+    build, push = (line.split() for line in (tmp_path / "docker.log").read_text().splitlines())
+    pulled = re.findall(r"image: (.*kernelserve.*)", (tmp_path / "applied.yaml").read_text())
+    assert pulled == [push[-1]] * 2
+    assert build[build.index("-t") + 1] == push[-1]
+
+
+def test_a_rolling_update_fits_on_two_small_nodes(objects, pods):
+    # What the kubelet and the cluster's own pods may leave of 2 vCPUs and 4 GiB.
+    nodes = [{"cpu": 1200, "memory": 2.25 * 2**30} for _ in range(2)]
+    proxies = objects["Deployment", "kernelserve-proxy"]["spec"]["replicas"]
+    stateless = objects["HorizontalPodAutoscaler", "kernelserve-stateless"]["spec"]["minReplicas"]
+    counts = {"variables": 1, "stateless": math.ceil(stateless * 1.25), "proxy": proxies + 1}
+    for role, count in counts.items():
+        requests = pods[role]["spec"]["containers"][0]["resources"]["requests"]
+        cpu = requests["cpu"]
+        needs = {
+            "cpu": int(cpu[:-1]) if cpu.endswith("m") else 1000 * float(cpu),
+            "memory": TypeAdapter(ByteSize).validate_python(requests["memory"] + "B"),
+        }
+        for _ in range(count):
+            node = max(nodes, key=lambda each: each["cpu"])
+            node |= {name: node[name] - needs[name] for name in needs}
+            assert min(node.values()) >= 0, f"no room for a {role} pod"
+
+
+def test_an_ipv6_only_pod_passes_its_probes_and_serves(pods, tmp_path):
+    def curl(port, path):
+        run("curl", "-fsS", "--noproxy", "*", f"http://[::1]:{port}{path}")
+
+    listen = {
+        name: re.sub(r":\d+(?=,|$)", f":{{{at}}}", environment(pods["proxy"])[name])
+        for at, name in enumerate(["LISTEN", "ADMIN_LISTEN"])
+    }
+    with Cluster(tmp_path) as cluster:
+        cluster.start(**{name: each.replace("$(POD_IP)", "::1") for name, each in listen.items()})
+        cluster.add("stateless", address="::1")  # DNS has only an AAAA record for it
+        curl(cluster.admin.port, "/readyz")
+        with Client(f"http://[::1]:{cluster.proxy.port}", api_key=KEY) as ks:
+            assert ks.add([1.0], [2.0]).out.tolist() == [3]
+
+    host = re.search(r"KERNELSERVE_HOST=(\S+)", (ROOT / "docker/Dockerfile").read_text())[1]
+    with serve(env={"KERNELSERVE_HOST": host, "KERNELSERVE_API_KEY": KEY}) as replica:
+        curl(replica.port, "/readyz")
+        assert replica.request("GET", "/readyz").status == 200  # the image's own check is IPv4

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import shutil
 import socket
 import subprocess
@@ -59,6 +60,12 @@ def get(server, path):
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as listener:
         return listener.getsockname()[1]
+
+
+def documented(heading):
+    """The first block of commands under a heading of the manual."""
+    page = (ROOT / "docs/deployment.md").read_text()
+    return re.search(rf"^#+ {heading}\n.*?^```sh\n(.*?)^```", page, re.DOTALL | re.MULTILINE)[1]
 
 
 def compose(*arguments, status=0, **env):

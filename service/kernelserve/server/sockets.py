@@ -29,14 +29,18 @@ def bind_tcp(settings: Settings) -> socket.socket:
                 f"--host {host} can be reached from other machines, and there is no API key. "
                 "Set --api-key, or pass --allow-no-key to let anyone who can connect use it."
             )
-        both = address[0] == "::" and socket.has_dualstack_ipv6()
+        both = address[0] == "::"
+        if both and not socket.has_dualstack_ipv6():  # one setting must do for every node
+            return socket.create_server(("0.0.0.0", settings.port), backlog=BACKLOG)
         return socket.create_server(address, family=family, backlog=BACKLOG, dualstack_ipv6=both)
     except (OSError, UnicodeError) as error:
         raise StartupError(f"cannot listen on {host} port {settings.port}: {error}") from error
 
 
 def is_loopback(address: str) -> bool:
-    return ipaddress.ip_address(address).is_loopback
+    parsed = ipaddress.ip_address(address)
+    # A socket on :: sees an IPv4 caller as ::ffff:127.0.0.1.
+    return (getattr(parsed, "ipv4_mapped", None) or parsed).is_loopback
 
 
 def fit_send_buffer(transport: asyncio.BaseTransport) -> None:
