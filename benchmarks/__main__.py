@@ -86,7 +86,7 @@ def main() -> None:
         "Command": f"`{shlex.join(['python', '-m', 'benchmarks', *sys.argv[1:]])}`",
         "Hardware": report.hardware(info),
         "Threads": f"{options.threads} for every contender; callers run on the same CPUs",
-        "Rounds": str(options.rounds),
+        "Rounds": f"{options.rounds}, or fewer for slow rows",
         "Load average at the start": f"{load:.1f}",
         "Versions": ", ".join(f"{name} {version}" for name, version in versions.items()),
     }

@@ -61,7 +61,9 @@ def share_at_most(measure: str, share: float, goal: float) -> Target:
 
 
 def times(ratio: float) -> str:
-    return "level" if isinstance(ratio, Ratio) and ratio.is_level else f"{ratio:.2f}x"
+    if isinstance(ratio, Ratio) and ratio.is_within_noise:
+        return "level" if ratio.is_level else f"{ratio:.2f}x (noisy)"
+    return f"{ratio:.2f}x"
 
 
 def number(value: float) -> str:

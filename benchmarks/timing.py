@@ -16,6 +16,7 @@ WARM_UP_SHARE = 0.25
 FEWEST_CALLS = 2
 # Two copies of one server differ by about this much, however steady their rounds are.
 LEAST_NOISE = 0.03
+MOST_LEVEL = 0.15  # a larger difference is not called level, however noisy
 
 
 def stopwatch(call: Callable[[], Any]) -> Timed:
@@ -69,8 +70,12 @@ class Ratio(float):
         return ratio
 
     @property
-    def is_level(self) -> bool:
+    def is_within_noise(self) -> bool:
         return abs(math.log(self)) <= max(2 * self.error, LEAST_NOISE)
+
+    @property
+    def is_level(self) -> bool:
+        return self.is_within_noise and abs(math.log(self)) <= MOST_LEVEL
 
 
 def geometric_mean(ratios: Collection[Ratio]) -> Ratio:

@@ -156,7 +156,7 @@ def _loading(bench: Bench, peer: Worker) -> Finding:
 
     contenders = {OURS: Contender(ours), ONNXRUNTIME: Contender(theirs, (peer,))}
     series = bench.compare("loading", contenders, 0, MOST_ROUNDS)
-    ratio = series[OURS].over(series[ONNXRUNTIME])
+    ratio = series[OURS].median / series[ONNXRUNTIME].median  # a round of ours may be negative
     row = {"Measure": "Loading", **timings(series, MILLISECOND), "Ratio": times(ratio)}
     return [[row]], [at_most("MiniLM: loading, against ONNX Runtime's session creation", ratio, 5)]
 
