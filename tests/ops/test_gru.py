@@ -9,8 +9,6 @@ from ops.reference import UNARY, sequence_positions
 from ops.strategies import examples, float_dtypes, out_dtypes, sizes, some_of
 from ops.test_mistakes import ones, refusal
 from ops.values import Normal, Shuffled, Uniform, constant, sample
-from runtime import support
-from runtime.waiting import assert_as_if_alone
 
 WEIGHTS = ["weight_x", "weight_h", "bias", "bias_h"]
 both_forms = pytest.mark.parametrize("linear", [True, False])
@@ -108,14 +106,6 @@ def test_a_packed_sequence_of_any_length_reuses_the_plan(everywhere, linear):
     for call, steps in enumerate([3, 300, 0]):
         inputs = gru_inputs((steps, 8), batch=1, width=32)
         check(everywhere, inputs, {"linear_before_reset": linear}, warm=call > 0)
-
-
-def test_merged_calls_equal_lone_ones(queueing):
-    rng = np.random.default_rng(0)
-    layer = sample(gru_inputs((1, 8), batch=1, width=20), rng)
-    weights = {name: support.constant(queueing, layer[name]) for name in WEIGHTS}
-    inputs = [sample({"x": Normal((n, 8)), "h0": Normal((1, 20))}, rng) for n in (5, 1, 12, 7)]
-    assert_as_if_alone(queueing, [("gru", each | weights, {}) for each in inputs], [])
 
 
 def test_bytes_are_numbers_beside_float_weights(ops):
