@@ -27,6 +27,7 @@ def run(script, *arguments, env=None):
         ("word2vec.py", 4),
         ("bfloat16_training.py", 2),
         ("torch_lstm.py", 6),
+        ("lstm_tagger.py", 2),
     ],
 )
 def test_example_starts_a_server_and_proves_its_claims(script, claims):
