@@ -19,6 +19,7 @@ from benchmarks.suites import (
     regression,
     roundtrip,
     sparse,
+    training,
 )
 
 SUITES: dict[str, Callable[[Bench], Section | None]] = {
@@ -26,6 +27,7 @@ SUITES: dict[str, Callable[[Bench], Section | None]] = {
     "callers": callers.run,
     "overtaking": overtaking.run,
     "padding": padding.run,
+    "training": training.run,
     "roundtrip": roundtrip.run,
     "regression": regression.run,
     "kernels": kernels.run,
