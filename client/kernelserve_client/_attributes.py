@@ -41,6 +41,11 @@ class ConvTransposeAttrs(Common, total=False):
     output_padding: int | Sequence[int]
 
 
+class DropoutAttrs(Common, total=False):
+    p: Number
+    seed: Required[Number]
+
+
 class AddAttrs(Common, total=False):
     axis: int
     activation: Literal["relu", "gelu", "gelu_tanh", "tanh", "sigmoid", "swish"] | None
@@ -358,6 +363,14 @@ class SoftmaxGradAttrs(Common, total=False):
 
 class LogSoftmaxAttrs(Common, total=False):
     axis: int
+
+
+class SoftmaxCrossEntropyAttrs(Common, total=False):
+    ignore_index: int | None
+
+
+class SoftmaxCrossEntropyGradAttrs(Common, total=False):
+    ignore_index: int | None
 
 
 class TopKAttrs(Common, total=False):

@@ -193,7 +193,7 @@ class OperatorsWithGradients(Operators[R]):
         logits: Operand,
         labels: Operand,
         grad_out: Operand,
-        **attrs: Unpack[attributes.Common],
+        **attrs: Unpack[attributes.SoftmaxCrossEntropyGradAttrs],
     ) -> R:
         """The gradients of `softmax_cross_entropy`. Gives grad_logits, grad_labels."""
         return self._apply(

@@ -112,6 +112,10 @@ class Operators(Generic[R]):
             "conv_transpose", attrs, x=x, weight=weight, bias=bias, residual=residual
         )
 
+    def dropout(self, x: Operand, **attrs: Unpack[attributes.DropoutAttrs]) -> R:
+        """Multiplies each element by 0 with the chance `p`, and otherwise by `1 / (1 - p)`."""
+        return self._apply("dropout", attrs, x=x)
+
     def add(self, x: Operand, y: Operand, **attrs: Unpack[attributes.AddAttrs]) -> R:
         """`activation(x + y)`, where either side may broadcast."""
         return self._apply("add", attrs, x=x, y=y)
@@ -320,7 +324,7 @@ class Operators(Generic[R]):
         return self._apply("log_softmax", attrs, x=x)
 
     def softmax_cross_entropy(
-        self, logits: Operand, labels: Operand, **attrs: Unpack[attributes.Common]
+        self, logits: Operand, labels: Operand, **attrs: Unpack[attributes.SoftmaxCrossEntropyAttrs]
     ) -> R:
         """The cross-entropy of `softmax(logits)` against labels, for each example."""
         return self._apply("softmax_cross_entropy", attrs, logits=logits, labels=labels)

@@ -20,7 +20,6 @@ void bind_kernels(py::module_& module) {
              });
   module.def("cast", make_cast);
   module.def("gather", make_gather);
-  module.def("one_hot", make_one_hot);
   module.def("check_rows", make_check_rows);
   module.def("reduce", make_reduce);
   module.def("wide_sum", make_wide_sum);

@@ -1,6 +1,8 @@
-// The functions that build attention, the norms and dynamic quantisation.
+// The functions that build attention, the norms, dropout, a loss and dynamic quantisation.
 #include "bindings/names.h"
 #include "kernels/attention.h"
+#include "kernels/cross_entropy.h"
+#include "kernels/dropout.h"
 #include "kernels/dynamic_quantize.h"
 #include "kernels/norms.h"
 
@@ -15,23 +17,33 @@ void bind_layers(py::module_& module) {
       [](const Shape& heads, Index queries, Index keys, Index key_size, Index value_size,
          const LayoutFields& query, const LayoutFields& key, const LayoutFields& value,
          const LayoutFields& out, const std::optional<LayoutFields>& mask, bool mask_has_columns,
-         float scale, float softcap, bool is_causal, bool zero_masked_rows, int spelling) {
+         float scale, float softcap, bool is_causal, bool zero_masked_rows, int spelling,
+         const std::optional<std::array<LayoutFields, 3>>& grads) {
         const auto layout = [](const LayoutFields& fields) {
           return std::apply([](const auto&... each) { return HeadLayout{each...}; }, fields);
         };
-        return make_attention(
-            {heads, queries, keys, key_size, value_size, layout(query), layout(key), layout(value),
-             layout(out), mask ? std::optional(layout(*mask)) : std::nullopt, mask_has_columns},
-            {scale, softcap, is_causal, zero_masked_rows, static_cast<Spelling>(spelling)});
+        AttentionShape shape{heads,           queries,     keys,          key_size,    value_size,
+                             layout(query),   layout(key), layout(value), layout(out), {},
+                             mask_has_columns};
+        if (mask) shape.mask = layout(*mask);
+        const AttentionOptions options{scale, softcap, is_causal, zero_masked_rows,
+                                       static_cast<Spelling>(spelling)};
+        if (!grads) return make_attention(shape, options);
+        const auto& [for_query, for_key, for_value] = *grads;
+        return make_attention_grad(shape, {layout(for_query), layout(for_key), layout(for_value)},
+                                   options);
       },
       "heads"_a, "queries"_a, "keys"_a, "key_size"_a, "value_size"_a, "query"_a, "key"_a, "value"_a,
       "out"_a, "mask"_a, "mask_has_columns"_a, "scale"_a, "softcap"_a, "is_causal"_a,
-      "zero_masked_rows"_a, "spelling"_a = 0);
+      "zero_masked_rows"_a, "spelling"_a = 0, "grads"_a = py::none());
 
   module.def(
       "norm", [](std::array<Index, 4> shape, bool centered, DType x, DType out, float epsilon) {
         return make_norm({shape[0], shape[1], shape[2], shape[3], centered, x, out}, epsilon);
       });
+  module.def("dropout", make_dropout);
+  module.def("cross_entropy", make_cross_entropy);
+  module.def("cross_entropy_grad", make_cross_entropy_grad);
   module.def("dynamic_quantize", make_dynamic_quantize);
 }
 

@@ -24,4 +24,13 @@ struct AttentionShape {
 // query, key, value, mask? -> out
 KernelPtr make_attention(const AttentionShape& shape, AttentionOptions options);
 
+// Each head has a matrix of its own in a gradient, even if it shares the operand with others.
+struct AttentionGradLayouts {
+  HeadLayout query, key, value;
+};
+// query, key, value, mask?, grad_out -> grad_query?, grad_key?, grad_value?, and the masked scores'
+// [heads, queries, keys]?      All but the mask are float32.
+KernelPtr make_attention_grad(const AttentionShape& shape, const AttentionGradLayouts& grads,
+                              AttentionOptions options);
+
 }  // namespace kernelserve

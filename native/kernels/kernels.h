@@ -48,8 +48,6 @@ KernelPtr make_copy(const std::vector<Placement>& placements, DType dtype, Index
 
 // table, ids -> the table's rows.
 KernelPtr make_gather(Index height, Index width, DType dtype, DType out);
-// labels -> float32 [labels, classes].
-KernelPtr make_one_hot(Index classes);
 // Refuses indices outside [0, height), which it calls `what`. No output.
 KernelPtr make_check_rows(const std::string& what, Index height);
 

@@ -16,19 +16,6 @@ void check_indices(const Buffer& buffer, Index limit, const std::string& what) {
   }
 }
 
-// Gives each index a row of the output, which `write(index, row)` fills.
-template <class Write>
-void row_per_index(Arguments& arguments, const Buffer& indices, Index width, DType dtype,
-                   const Write& write) {
-  const Target out = arguments.allocate(0, dtype, indices.count<Index>() * width);
-  parallel_for(indices.count<Index>(), (width + 32) * kCostPerElement,
-               [&](Index begin, Index end, int) {
-                 for (Index at = begin; at < end; ++at) {
-                   write(indices.as<Index>()[at], out + at * width);
-                 }
-               });
-}
-
 }  // namespace
 
 KernelPtr make_check_rows(const std::string& what, Index height) {
@@ -40,18 +27,12 @@ KernelPtr make_gather(Index height, Index width, DType dtype, DType out) {
   return function_kernel("kernelserve:gather", [=](Arguments& arguments) {
     check_indices(arguments[1], height, "ids");
     const Source table = arguments[0].source(dtype);
-    row_per_index(arguments, arguments[1], width, out,
-                  [&](Index id, Target row) { loops().convert(table + id * width, row, width); });
-  });
-}
-
-KernelPtr make_one_hot(Index classes) {
-  return function_kernel("kernelserve:one_hot", [=](Arguments& arguments) {
-    check_indices(arguments[0], classes, "labels");
-    row_per_index(arguments, arguments[0], classes, DType::float32, [&](Index label, Target row) {
-      auto* values = static_cast<float*>(row.data);
-      std::fill_n(values, classes, 0.0f);
-      values[label] = 1;
+    const Index *ids = arguments[1].as<Index>(), count = arguments[1].count<Index>();
+    const Target rows = arguments.allocate(0, out, count * width);
+    parallel_for(count, (width + 32) * kCostPerElement, [&](Index begin, Index end, int) {
+      for (Index at = begin; at < end; ++at) {
+        loops().convert(table + ids[at] * width, rows + at * width, width);
+      }
     });
   });
 }

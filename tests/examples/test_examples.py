@@ -24,6 +24,7 @@ def run(script, *arguments, env=None):
     [
         ("sentence_search.py", 2),
         ("image_classifier.py", 2),
+        ("classifier_head.py", 2),
         ("word2vec.py", 4),
         ("bfloat16_training.py", 2),
         ("torch_lstm.py", 6),

@@ -9,12 +9,12 @@ from ops.checks import assert_close
 from ops.reference import REFERENCES
 
 WITHOUT_GRADIENT = {"axpy", "sgd", "sum", "quantize", "dequantize"}
-# These have no gradient either, and their references are beside their own tests.
+# These have no `_grad` operator either, and their references are beside their own tests.
 FOR_MODELS = {
     *("conv", "conv_transpose", "max_pool", "avg_pool", "gru", "attention", "rms_norm"),
     *("group_norm", "log_softmax", "where", "abs", "pow", "erf", "clip", "pad", "gather"),
     *("equal", "not_equal", "less", "less_equal", "greater", "greater_equal"),
-    *("reduce_max", "reduce_min", "argmax", "top_k"),
+    *("reduce_max", "reduce_min", "argmax", "top_k", "dropout"),
 }
 WRITERS = {"adam", "assign"}  # which return nothing, and are tested in tests/runtime
 

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
+from kernelserve.ops import ALL_OPERATORS
 from runtime.support import integers, ok, read, refused, run, spec, step, warmth
 
 X, W = integers(5, 3), integers(3, 2, seed=1)
@@ -97,3 +98,33 @@ def test_a_mistake_is_refused(server, last, message):
     assert reply.status in (400, 422)
     assert reply.body["error"]["message"].startswith("step 2 (gradients)")
     assert message in reply.body["error"]["message"]
+
+
+def test_a_gradient_can_be_differentiated_again_but_not_without_end(server):
+    def orders(count):
+        steps = [step("pow", "a0", x="x", y="x")]
+        steps += [gradients("x", loss=f"a{n}", named=[f"a{n + 1}"]) for n in range(count)]
+        return run(server, {"x": np.float32(1).reshape(1)}, steps, [f"a{count}"])
+
+    # The derivatives of x ** x at 1 are 1, 2, 3, 8, ...
+    assert ok(orders(4))["outputs"]["a4"] == pytest.approx(8)
+    assert "operations" in refused(orders(16), 413, "too_large")["message"]
+    assert "16 gradients steps" in refused(orders(17), 413, "too_large")["message"]
+
+
+def test_a_gradient_through_8_bits_is_refused(server):
+    steps = [step("quantize", "q", x="w"), step("dequantize", "y", x="q"), FORWARD[1]]
+    error = refused(run(server, {"w": W}, [*steps, gradients("w")], ["a"]), 422)
+    assert "step 1 (dequantize): a value that is quantised to 8 bits" in error["message"]
+
+
+def test_these_alone_have_no_rule():
+    without = {
+        name
+        for name, operator in ALL_OPERATORS.items()
+        if not (operator.vjp or operator.integers == "compares" or name.endswith("_grad"))
+    }
+    assert without == {
+        *("conv", "conv_transpose", "max_pool", "avg_pool", "resize", "gru"),
+        *("quantize", "dynamic_quantize", "sizes", "adam", "assign"),  # which give no floats
+    }

@@ -51,4 +51,6 @@ def test_programs_page(server, run_python):
 def test_training_page(run_python):
     with serve("--data-dir", "data") as server:
         names = run_python("training.md", server)
+        script = snippets("training.md", "sh")[0].replace("http://127.0.0.1:8000", server.url)
+        assert "[2.0,4.0,6.0]" in subprocess.check_output(["sh", "-ec", script], text=True)
     assert (names["result"].stalled, names["result"].moving) == (1, 0.8984375)

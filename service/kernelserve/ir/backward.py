@@ -64,6 +64,12 @@ class Emitter:
     def full(self, number: float, shape: Shape, dtype: str) -> Value:
         return self.broadcast(self.value(number, dtype), shape)
 
+    def positions(self, shape: Shape) -> Value:
+        """Each element's number, as int64."""
+        start, step = self.value(0, "int64"), self.value(1, "int64")
+        numbers = self.add("range", start=start, step=step, count=(sizes.product(shape),))
+        return self.reshape(numbers, shape)
+
     def count(self, size: sizes.Size) -> Operand:
         """A size as a number to compute with."""
         return size if isinstance(size, int) else self.add("sizes", values=(size,), shape=())

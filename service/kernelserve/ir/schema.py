@@ -36,6 +36,7 @@ class Attr:
     choices: tuple[str, ...] = ()
     expected: str = ""  # describes the choices where suggesting the nearest one would mislead
     runtime: bool = False  # read on every call, so that a new value needs no new plan
+    exact: bool = False  # a run-time number that is read as int64
     differentiable: bool = True  # the gradient operator takes it too
     private: bool = False  # only models' graphs set it, and no request can
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, cast
 
 from kernelserve.ir.arguments import Arguments
@@ -45,11 +45,6 @@ class LoweringContext(Arguments[Slot, SparseSlots]):
         """Makes a tensor an output, in the dtype and the shape that it should have."""
         dtype, shape = self.form(output)
         self.results[output] = blocks.cast(self.builder, slot, dtype).view(shape)
-
-    def gradient(self, name: str, compute: Callable[[str], Slot]) -> None:
-        """Makes `compute(its dtype)` the output grad_<name>, if that is wanted."""
-        if self.wants(output := f"grad_{name}"):
-            self.give(compute(self.types[output].dtype), output)
 
     def floats(self, name: str) -> Slot | None:
         """An optional input as float32."""

@@ -10,11 +10,13 @@ from kernelserve import _native
 from kernelserve.errors import ServiceError
 from kernelserve.ir import shapes, sizes
 from kernelserve.ir.arguments import AnyArguments
+from kernelserve.ir.backward import Backward, Gradients
 from kernelserve.ir.inference import InferenceContext, invalid_attribute, mismatch
 from kernelserve.ir.operator import Operator, Types
-from kernelserve.ir.schema import Attr, Input, Output
+from kernelserve.ir.schema import OUT_DTYPE, Attr, Input, Output
 from kernelserve.ir.shapes import Concrete, S, Shape, padded, strides_of
 from kernelserve.ir.types import TensorType
+from kernelserve.lowering.blocks import cast, sum_to
 from kernelserve.lowering.context import LoweringContext
 from kernelserve.lowering.cost import ELEMENT_WORK
 from kernelserve.lowering.formula import evaluate
@@ -119,114 +121,190 @@ def _infer(ctx: InferenceContext) -> Types:
     return {"out": TensorType(ctx.dtype(), shape)}
 
 
-def _layout(
-    dtype: str, x: _Heads[int], leading: Concrete, group: int, *, joined: bool
-) -> tuple[str, Concrete, int]:
-    """The strides of x's matrices, with the heads as [key heads, group], and of their rows.
+class _Problem:
+    """A use of attention as its kernels take it. `leading` are the result's heads, and a `group`
+    of them shares a key. The heads of a joined tensor lie side by side in each row."""
 
-    `leading` is the result's. The heads of a `joined` tensor lie side by side in each row.
-    """
-    *batch, heads = padded(x.leading, len(leading))
-    split = (heads // group, group) if heads == leading[-1] else (heads, 1)
-    if joined:
-        *strides, row, outer, inner, _ = strides_of((*batch, x.rows, *split, x.size))
-    else:
-        *strides, outer, inner, row, _ = strides_of((*batch, *split, x.rows, x.size))
-    along = zip((*batch, *split), (*strides, outer, inner), strict=True)
-    return dtype, tuple(0 if size == 1 else step for size, step in along), 0 if x.rows == 1 else row
+    def __init__(self, ctx: LoweringContext, out: Concrete) -> None:
+        self.ctx, self.joined = ctx, bool(ctx.attr("heads"))
+        self.heads = {name: _heads_of(ctx, name) for name in _OPERANDS}
+        self.operands = {name: ctx[name] for name in _OPERANDS}
+        for name in _OPERANDS[:2] if self.heads["key"].size == 0 else ():
+            x = self.heads[name] = self.heads[name]._replace(size=1)  # zeros give the same scores
+            self.operands[name] = evaluate(ctx.builder, 0, (*x.leading, x.rows), "float32")
+        self.leading = (*out[:-2], ctx.attr("heads")) if self.joined else padded(out[:-2], 1)
+        _, key, value = self.heads.values()
+        kv_heads = max((1, *key.leading[-1:], *value.leading[-1:]))
+        self.group: int = self.leading[-1] // kv_heads if kv_heads > 1 else 1
+
+    def shape(self, x: _Heads[int], *, joined: bool) -> Concrete:
+        """x as it is stored, with the heads as [key heads, group]."""
+        *batch, heads = padded(x.leading, len(self.leading))
+        split = (heads // self.group, self.group) if heads == self.leading[-1] else (heads, 1)
+        return (*batch, x.rows, *split, x.size) if joined else (*batch, *split, x.rows, x.size)
+
+    def layout(self, dtype: str, x: _Heads[int], *, joined: bool) -> tuple[str, Concrete, int]:
+        """The strides of x's matrices, and of their rows."""
+        shape = self.shape(x, joined=joined)
+        along = zip(shape[:-1], strides_of(shape), strict=False)
+        strides = [0 if size == 1 else step for size, step in along]
+        row = strides.pop(-3 if joined else -1)
+        return dtype, tuple(strides), row
+
+    def for_each_head(self, name: str) -> _Heads[int]:
+        return self.heads[name]._replace(leading=self.leading)
+
+    def kernel(self, out_dtype: str) -> partial[_native.Kernel]:
+        ctx, (query, key, value) = self.ctx, self.heads.values()
+        layout = partial(self.layout, joined=self.joined)
+        mask_layout, mask_columns = None, 1
+        if mask := ctx.get("mask"):
+            *outer, rows, mask_columns = padded(mask.shape, 2)
+            mask_layout = layout(mask.dtype, _Heads(tuple(outer), rows, mask_columns), joined=False)
+        return partial(
+            _native.attention,
+            heads=(*self.leading[:-1], self.leading[-1] // self.group, self.group),
+            queries=query.rows,
+            keys=key.rows,
+            key_size=key.size,
+            value_size=value.size,
+            query=layout(self.operands["query"].dtype, query),
+            key=layout(self.operands["key"].dtype, key),
+            value=layout(self.operands["value"].dtype, value),
+            out=layout(out_dtype, _Heads(self.leading, query.rows, value.size)),
+            mask=mask_layout,
+            mask_has_columns=mask_columns > 1,
+            scale=key.size**-0.5 if ctx.attr("scale") is None else ctx.attr("scale"),
+            softcap=ctx.attr("softcap"),
+            is_causal=ctx.attr("is_causal"),
+            zero_masked_rows=ctx.attr("zero_masked_rows"),
+            spelling=_SPELLINGS.index(ctx.attr("spelling")),
+        )
+
+    @property
+    def work(self) -> int:
+        query, key, value = self.heads.values()
+        lanes, width = -(-query.rows // _LANES) * _LANES, key.size + value.size
+        each: int = lanes * (2 * key.rows * (width + ELEMENT_WORK) + width * ELEMENT_WORK)
+        return math.prod(self.leading) * (each + _HEAD_WORK)
 
 
 def _lower(ctx: LoweringContext) -> None:
-    builder, (dtype, shape), joined = ctx.builder, ctx.form(), ctx.attr("heads")
-    query, key, value = (_heads_of(ctx, name) for name in _OPERANDS)
-    if 0 in shape or key.rows == 0:
+    dtype, shape = ctx.form()
+    if 0 in shape or ctx["key"].shape[-2] == 0:
         ctx.compute(0)
         return
-    out = ctx.results["out"] = builder.new(dtype, shape)
-    operands = [ctx[name] for name in _OPERANDS]
-    if key.size == 0:  # heads of one zero have the same scores
-        query, key = query._replace(size=1), key._replace(size=1)
-        operands[:2] = (evaluate(builder, 0, (*x.leading, x.rows), "float32") for x in (query, key))
+    out = ctx.results["out"] = ctx.builder.new(dtype, shape)
+    problem = _Problem(ctx, shape)
+    inputs = [*problem.operands.values(), ctx.get("mask")]
+    ctx.builder.emit(problem.kernel(dtype), inputs, [out], work=problem.work)
 
-    leading = (*shape[:-2], joined) if joined else padded(shape[:-2], 1)
-    kv_heads = max((1, *key.leading[-1:], *value.leading[-1:]))
-    group = leading[-1] // kv_heads if kv_heads > 1 else 1
-    layout = partial(_layout, leading=leading, group=group, joined=bool(joined))
-    mask, mask_layout, mask_columns = ctx.get("mask"), None, 1
-    if mask:
-        *outer, rows, mask_columns = padded(mask.shape, 2)
-        mask_layout = layout(mask.dtype, _Heads(tuple(outer), rows, mask_columns), joined=False)
-    build = partial(
-        _native.attention,
-        heads=(*leading[:-1], leading[-1] // group, group),
-        queries=query.rows,
-        keys=key.rows,
-        key_size=key.size,
-        value_size=value.size,
-        query=layout(operands[0].dtype, query),
-        key=layout(operands[1].dtype, key),
-        value=layout(operands[2].dtype, value),
-        out=layout(dtype, _Heads(leading, query.rows, value.size)),
-        mask=mask_layout,
-        mask_has_columns=mask_columns > 1,
-        scale=key.size**-0.5 if ctx.attr("scale") is None else ctx.attr("scale"),
-        softcap=ctx.attr("softcap"),
-        is_causal=ctx.attr("is_causal"),
-        zero_masked_rows=ctx.attr("zero_masked_rows"),
-        spelling=_SPELLINGS.index(ctx.attr("spelling")),
+
+def _infer_gradient(ctx: InferenceContext) -> Types:
+    ctx.grad_out(_infer(ctx)["out"].shape)
+    return {f"grad_{name}": TensorType(ctx[name].dtype, ctx[name].shape) for name in ctx.inputs}
+
+
+def _lower_gradient(ctx: LoweringContext) -> None:
+    builder, out = ctx.builder, ctx["grad_out"].shape
+    is_empty = 0 in out or ctx["key"].shape[-2] == 0
+    for name in ctx.wanted:
+        if is_empty or 0 in ctx.form(name)[1]:
+            ctx.compute(0, name)
+    if is_empty:
+        return
+    problem = _Problem(ctx, out)
+    problem.operands = {name: cast(builder, x, "float32") for name, x in problem.operands.items()}
+    joined, (query, key, _) = problem.joined, problem.heads.values()
+
+    # Each head gets a gradient of its own, and those that share an operand are then summed.
+    stored = partial(problem.shape, joined=joined)
+    sums = {
+        f"grad_{name}": (stored(problem.for_each_head(name)), stored(x))
+        for name, x in problem.heads.items()
+    }
+    mask = ctx.get("mask")
+    sums["grad_mask"] = (*problem.leading, query.rows, key.rows), mask.shape if mask else ()
+    made = {
+        name: builder.new("float32", shape) if ctx.wants(name) and name not in ctx.results else None
+        for name, (shape, _) in sums.items()
+    }
+    grads = (problem.layout("float32", problem.for_each_head(n), joined=joined) for n in _OPERANDS)
+    builder.emit(
+        partial(problem.kernel("float32"), grads=tuple(grads)),
+        [*problem.operands.values(), mask, ctx.floats("grad_out")],
+        list(made.values()),
+        work=3 * problem.work,
     )
-    lanes, width = -(-query.rows // _LANES) * _LANES, key.size + value.size
-    head_work = lanes * (2 * key.rows * (width + ELEMENT_WORK) + width * ELEMENT_WORK) + _HEAD_WORK
-    builder.emit(build, [*operands, mask], [out], work=math.prod(leading) * head_work)
+    for name, slot in made.items():
+        if slot:
+            ctx.give(sum_to(builder, slot, slot.shape, sums[name][1], ctx.form(name)[0]), name)
+
+
+def _vjp(ctx: Backward) -> Gradients:
+    names = {role: f"grad_{role}" for role in filter(ctx.wants, ctx.node.inputs)}
+    given = {**ctx.arguments, "grad_out": ctx.grad, "out_dtype": None}
+    made = ctx.call("attention_grad", names.values(), **given)
+    return {role: made[name] for role, name in names.items()}
 
 
 _private = partial(Attr, private=True)
 
-
-OPERATORS = (
-    Operator(
-        name="attention",
-        doc="`softmax(query @ key.T * scale + mask) @ value`, as PyTorch's "
-        "`scaled_dot_product_attention`. Its memory is linear in the lengths. "
-        "A query that may see no key gives zeros.",
-        inputs=(
-            Input("query", "[..., heads, L, E]"),
-            Input("key", "[..., kv_heads, S, E], where `kv_heads` divides `heads`"),
-            Input("value", "Like `key`, with any head size V"),
-            Input(
-                "mask",
-                "Broadcasts to [..., heads, L, S]. Floats are added to the scores; "
-                "a bool is true where the query may see the key",
-                optional=True,
-                data=False,
-                flags=True,
-            ),
+_ATTENTION = Operator(
+    name="attention",
+    doc="`softmax(query @ key.T * scale + mask) @ value`, as PyTorch's "
+    "`scaled_dot_product_attention`. Its memory is linear in the lengths. "
+    "A query that may see no key gives zeros.",
+    inputs=(
+        Input("query", "[..., heads, L, E]"),
+        Input("key", "[..., kv_heads, S, E], where `kv_heads` divides `heads`"),
+        Input("value", "Like `key`, with any head size V"),
+        Input(
+            "mask",
+            "Broadcasts to [..., heads, L, S]. Floats are added to the scores; "
+            "a bool is true where the query may see the key",
+            optional=True,
+            data=False,
+            flags=True,
         ),
-        attrs=(
-            Attr("is_causal", "flag", False, "Query `i` sees only keys 0 to `i`, within any mask"),
-            Attr("scale", "number", None, "Multiplies the scores; `1 / sqrt(E)` if absent"),
-            _private("heads", "int", None, "`query` and `out` are [..., L, heads * size]"),
-            _private("kv_heads", "int", None, "The same for `key` and `value`; it divides `heads`"),
-            _private(
-                "softcap", "number", 0, "Unless 0, `softcap * tanh(score / softcap)` is masked"
-            ),
-            _private("spelling", "choice", None, "How the steps that this replaces hid a key"),
-            _private(
-                "zero_masked_rows",
-                "flag",
-                True,
-                "A query that may see no key gives zeros, and not a plain softmax's NaN",
-            ),
-        ),
-        outputs=(Output("out", "[..., heads, L, V]"),),
-        infer=_infer,
-        lower=_lower,
-        example={
-            "inputs": {
-                "query": [[1, 0], [0, 1]],
-                "key": [[1, 0], [0, 1], [1, 1]],
-                "value": [[1, 2], [3, 4], [5, 6]],
-            }
-        },
     ),
+    attrs=(
+        Attr("is_causal", "flag", False, "Query `i` sees only keys 0 to `i`, within any mask"),
+        Attr("scale", "number", None, "Multiplies the scores; `1 / sqrt(E)` if absent"),
+        _private("heads", "int", None, "`query` and `out` are [..., L, heads * size]"),
+        _private("kv_heads", "int", None, "The same for `key` and `value`; it divides `heads`"),
+        _private("softcap", "number", 0, "Unless 0, `softcap * tanh(score / softcap)` is masked"),
+        _private("spelling", "choice", None, "How the steps that this replaces hid a key"),
+        _private(
+            "zero_masked_rows",
+            "flag",
+            True,
+            "A query that may see no key gives zeros, and not a plain softmax's NaN",
+        ),
+    ),
+    outputs=(Output("out", "[..., heads, L, V]"),),
+    infer=_infer,
+    lower=_lower,
+    vjp=_vjp,
+    example={
+        "inputs": {
+            "query": [[1, 0], [0, 1]],
+            "key": [[1, 0], [0, 1], [1, 1]],
+            "value": [[1, 2], [3, 4], [5, 6]],
+        }
+    },
 )
+_GRADIENT = Operator(
+    name="attention_grad",
+    doc="The gradients of `attention`, whose memory is linear in the lengths too.",
+    inputs=(*_ATTENTION.inputs, Input("grad_out", "Shaped like `out`", data=False)),
+    attrs=tuple(each for each in _ATTENTION.attr_named.values() if each is not OUT_DTYPE),
+    outputs=tuple(
+        Output(f"grad_{x.name}", "Shaped like it", needs=x.name) for x in _ATTENTION.inputs
+    ),
+    infer=_infer_gradient,
+    lower=_lower_gradient,
+    private=True,
+)
+
+OPERATORS = (_ATTENTION, _GRADIENT)

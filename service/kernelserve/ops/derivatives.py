@@ -23,7 +23,8 @@ def _winner(grad: Term, x_wins: Term) -> tuple[Term, Term]:
 def _power(grad: Term, out: Term, x: Term, y: Term) -> tuple[Term, Term]:
     """As PyTorch has them: x ** 0 is flat in x, and 0 ** y in y."""
     by_y = (out * Term("log", x)).only(Term("where", x, 1, Term("less", y, 0)))
-    return grad * (y * Term("pow", x, y - 1)).only(y), grad * by_y
+    by_x = y * Term("pow", x, (y - 1).only(Term("where", x, 1, y)))
+    return grad * by_x, grad * by_y
 
 
 # From the result's gradient, the result and the operands, to each operand's gradient.

@@ -9,15 +9,19 @@ from kernelserve import _native
 from kernelserve.errors import ServiceError
 from kernelserve.ir import shapes, sizes
 from kernelserve.ir.arguments import AnyArguments
+from kernelserve.ir.backward import Backward, Gradients
 from kernelserve.ir.inference import InferenceContext, invalid_attribute, mismatch
 from kernelserve.ir.operator import Operator, Types
 from kernelserve.ir.schema import Attr, Input, Output
 from kernelserve.ir.shapes import Shape
+from kernelserve.ir.terms import term
 from kernelserve.ir.types import TensorType
 from kernelserve.lowering.blocks import Placement, broadcast, cast, copy, pad
 from kernelserve.lowering.context import LoweringContext
 from kernelserve.lowering.formula import evaluate
 from kernelserve.wire import FLOAT_DTYPES
+
+from .index_gradients import picks_vjp
 
 
 def _check_single(ctx: InferenceContext, name: str) -> None:
@@ -63,6 +67,18 @@ def _lower_pad(ctx: LoweringContext) -> None:
     ctx.give(pad(ctx.builder, x, before, shape, ctx.attr("mode"), ctx.get("value")))
 
 
+def _pad_vjp(ctx: Backward) -> Gradients:
+    if ctx.attr("mode") != "constant":
+        return picks_vjp(ctx)
+    pads, zeros = ctx.attr("pad"), ctx.full(0, ctx["x"].shape, "float32")
+    gradients = {"x": ctx.add("pad", x=ctx.grad, pad=tuple(-each for each in pads))}
+    if value := ctx.get("value"):
+        is_new = ctx.add("pad", x=zeros, value=ctx.value(1), pad=pads)
+        total = ctx.sum_to(term(ctx.grad).only(is_new), ())
+        gradients["value"] = ctx.reshape(total, value.shape)
+    return gradients
+
+
 def _natural_sizes(ctx: InferenceContext, name: str) -> Shape:
     shape: Shape = ctx.attr(name)
     if any(sizes.exceeds(-size, 0) for size in shape):
@@ -100,6 +116,11 @@ def _lower_range(ctx: LoweringContext) -> None:
         inputs = [cast(builder, ctx[name], wide.dtype) for name in ("start", "step")]
         builder.emit(partial(_native.range, wide.size, wide.dtype), inputs, [wide])
     ctx.give(wide)
+
+
+def _range_vjp(ctx: Backward) -> Gradients:
+    parts = {"start": term(ctx.grad), "step": term(ctx.grad) * ctx.positions(ctx.out.shape)}
+    return {name: ctx.reshape(ctx.sum_to(x, ()), ctx[name].shape) for name, x in parts.items()}
 
 
 def _infer_sizes(ctx: InferenceContext) -> Types:
@@ -158,6 +179,7 @@ OPERATORS = (
         outputs=(Output("out", "The padded tensor"),),
         infer=_infer_pad,
         lower=_lower_pad,
+        vjp=_pad_vjp,
         integers="moves",
         example={"inputs": {"x": _MATRIX}, "attrs": {"pad": [1, 2], "mode": "reflect"}},
     ),
@@ -169,6 +191,7 @@ OPERATORS = (
         outputs=(Output("out", "`x`, repeated"),),
         infer=_infer_broadcast,
         lower=_lower_broadcast,
+        vjp=lambda ctx: {"x": ctx.grad},
         private=True,
     ),
     Operator(
@@ -179,6 +202,7 @@ OPERATORS = (
         outputs=(Output("out", "[count], with `start`'s dtype"),),
         infer=_infer_range,
         lower=_lower_range,
+        vjp=_range_vjp,
         private=True,
     ),
     Operator(

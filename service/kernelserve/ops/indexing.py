@@ -21,6 +21,8 @@ from kernelserve.lowering.context import LoweringContext
 from kernelserve.lowering.cost import ELEMENT_WORK
 from kernelserve.lowering.slots import Slot
 
+from .index_gradients import gather_vjp, picks_vjp, scatter_vjp
+
 _INDEX_WORK = 32 * ELEMENT_WORK  # checking an index and following it, perhaps out of the cache
 _COMBINED_AS = {"bfloat16": "float32", "float16": "float32", "bool": "uint8"}
 _LOGICAL = {"add": "max", "mul": "min"}
@@ -184,6 +186,7 @@ OPERATORS = (
         ),
         infer=_infer_gather,
         lower=_lower_gather,
+        vjp=gather_vjp,
         integers="moves",
         example={"inputs": {"x": _MATRIX, "indices": [-1, 0]}, "attrs": {"axis": 1}},
     ),
@@ -195,6 +198,7 @@ OPERATORS = (
         outputs=(Output("out", "Shaped like `indices`"),),
         infer=partial(_infer_gather_picks, _elements),
         lower=partial(_lower_gather_picks, _elements),
+        vjp=picks_vjp,
         private=True,
     ),
     Operator(
@@ -205,6 +209,7 @@ OPERATORS = (
         outputs=(Output("out", "For each tuple, what it picks"),),
         infer=partial(_infer_gather_picks, _batched_tuples),
         lower=partial(_lower_gather_picks, _batched_tuples),
+        vjp=picks_vjp,
         private=True,
     ),
     Operator(
@@ -215,6 +220,7 @@ OPERATORS = (
         outputs=(Output("out", "`x` with the updates"),),
         infer=partial(_infer_scatter, _elements),
         lower=partial(_lower_scatter, _elements),
+        vjp=scatter_vjp,
         private=True,
     ),
     Operator(
@@ -225,6 +231,7 @@ OPERATORS = (
         outputs=(Output("out", "`x` with the updates"),),
         infer=partial(_infer_scatter, _tuples),
         lower=partial(_lower_scatter, _tuples),
+        vjp=scatter_vjp,
         private=True,
     ),
 )

@@ -69,9 +69,8 @@ def _lower_gradient(ctx: LoweringContext) -> None:
     builder, x, grad, columns = ctx.builder, ctx["x"], ctx["grad_out"], _columns(ctx)
     dtype = ctx.dtype(x.dtype)
     if x.size == 0:
-        ctx.gradient("x", partial(evaluate, builder, 0, x.shape))
-        for name in ("scale", "bias"):
-            ctx.gradient(name, partial(evaluate, builder, 0, (columns,)))
+        for name in ctx.wanted:
+            ctx.compute(0, name)
         return
 
     scale = ctx.floats("scale") or evaluate(builder, 1, (columns,), "float32")
@@ -90,7 +89,8 @@ def _lower_gradient(ctx: LoweringContext) -> None:
     if grad_x:
         ctx.results["grad_x"] = grad_x
     for name, total in sums.items():
-        ctx.gradient(name, partial(evaluate, builder, total, (columns,)))
+        if ctx.wants(output := f"grad_{name}"):
+            ctx.give(evaluate(builder, total, (columns,), ctx.types[output].dtype), output)
 
 
 def _vjp(ctx: Backward) -> Gradients:

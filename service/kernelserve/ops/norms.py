@@ -8,9 +8,11 @@ from typing import NamedTuple
 
 from kernelserve import _native
 from kernelserve.ir import sizes
+from kernelserve.ir.backward import Backward, Gradients
 from kernelserve.ir.inference import InferenceContext, invalid_attribute, mismatch
 from kernelserve.ir.operator import Operator, Types
 from kernelserve.ir.schema import Attr, Input, Output
+from kernelserve.ir.terms import Term, term
 from kernelserve.ir.types import TensorType
 from kernelserve.lowering.context import LoweringContext
 from kernelserve.lowering.cost import ELEMENT_WORK, ROW_WORK
@@ -65,6 +67,39 @@ def _emit(ctx: LoweringContext, shape: _Groups, *, centered: bool) -> None:
         )
 
 
+def _rms_norm_vjp(ctx: Backward) -> Gradients:
+    x, scale, grad = ctx["x"], ctx.get("scale"), term(ctx.grad)
+    axes = range(ctx.attr("axis") % x.rank, x.rank)
+    row = x.shape[axes.start :]
+    count = ctx.count(sizes.product(row))
+    mean_square = term(ctx.total(term(x) * x, axes)) / count
+    inverse = ctx.value(term(1) / Term("sqrt", mean_square + ctx.attr("epsilon")))
+    normal, scaled = term(x) * inverse, grad * ctx.reshape(scale, row) if scale else grad
+    along_normal = ctx.value(term(ctx.total(scaled * normal, axes)) / count)
+    return {
+        "x": (scaled - normal * along_normal) * inverse,
+        "scale": scale and ctx.reshape(ctx.sum_to(grad * normal, row), scale.shape),
+    }
+
+
+def _group_norm_vjp(ctx: Backward) -> Gradients:
+    """Each group is one of LayerNorm's rows."""
+    (samples, channels, *positions), groups = ctx["x"].shape, ctx.attr("groups")
+    each_channel = (groups, channels // groups, 1)
+    shape = (samples, *each_channel[:2], sizes.product(positions))
+    rows = {"x": ctx.reshape(ctx["x"], shape), "axis": 2, "epsilon": ctx.attr("epsilon")}
+    grad = scaled = term(ctx.reshape(ctx.grad, shape))
+    if scale := ctx.get("scale"):
+        scaled = grad * ctx.reshape(scale, each_channel)
+    normal = ctx.add("layer_norm", **rows, out_dtype="float32")
+    made = ctx.call("layer_norm_grad", ["grad_x"], **rows, grad_out=scaled, out_dtype="float32")
+    return {
+        "x": ctx.reshape(made["grad_x"], ctx["x"].shape),
+        "scale": ctx.reshape(ctx.sum_to(grad * normal, each_channel), (channels,)),
+        "bias": ctx.reshape(ctx.sum_to(grad, each_channel), (channels,)),
+    }
+
+
 _affine = partial(Input, optional=True, data=False, weight=True)
 
 OPERATORS = (
@@ -82,6 +117,7 @@ OPERATORS = (
         outputs=(Output("out", "Shaped like `x`"),),
         infer=infer_rows,
         lower=_lower_rms_norm,
+        vjp=_rms_norm_vjp,
         example={"inputs": {"x": [[1, 2, 3], [4, 6, 8]], "scale": [1, 1, 2]}},
     ),
     Operator(
@@ -96,6 +132,7 @@ OPERATORS = (
         outputs=(Output("out", "Shaped like `x`"),),
         infer=_infer_group_norm,
         lower=_lower_group_norm,
+        vjp=_group_norm_vjp,
         example={
             "inputs": {"x": [[[1, 2, 3], [4, 6, 8]]], "scale": [1, 2], "bias": [0, 1]},
             "attrs": {"groups": 2},

@@ -21,7 +21,7 @@ def mul_vjp(ctx: Backward) -> Gradients:
 
 
 def matmul_vjp(ctx: Backward) -> Gradients:
-    before = _unfused(ctx) if ctx.attr("activation") else None
+    before = _around_activation(ctx) if ctx.attr("activation") else None
     grad = for_residual = scaling.real_grad(ctx)
     if before:
         dtype = ctx.grad.dtype if ctx.has_forward else "float32"
@@ -34,8 +34,11 @@ def matmul_vjp(ctx: Backward) -> Gradients:
     return {**_factors(ctx, grad, x, y, flip_x, flip_y), "bias": grad, "residual": for_residual}
 
 
-def _unfused(ctx: Backward) -> tuple[Value, Value]:
-    """Takes the forward step apart. Returns what goes into its activation, and what comes out."""
+def _around_activation(ctx: Backward) -> tuple[Value, Value]:
+    """What goes in and what comes out. Unless the result will do, it takes the step apart."""
+    is_last = not ctx.get("residual") and scaling.is_unscaled(ctx, "out")
+    if ctx.attr("activation") == "relu" and is_last and ctx.known_out:
+        return ctx.out, ctx.out
     later = dict.fromkeys(("activation", "residual", "out_scale", "out_zero_point"))
     linear = ctx.add("matmul", **{**ctx.arguments, **later, "out_dtype": "float32"})
     activated = ctx.add(ctx.attr("activation"), x=linear)

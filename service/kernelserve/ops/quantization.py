@@ -18,6 +18,8 @@ from kernelserve.lowering.cost import ELEMENT_WORK
 from kernelserve.lowering.formula import Expression, Formula, apply, of
 from kernelserve.lowering.slots import Slot
 
+from . import scaling
+
 BYTE_DTYPES = frozenset({"int8", "uint8"})
 
 
@@ -120,6 +122,7 @@ OPERATORS = (
         outputs=(Output("out", "float32"),),
         infer=_infer_dequantize,
         lower=lambda ctx: ctx.compute(real(ctx, "x", ctx["x"])),
+        vjp=lambda ctx: {"x": scaling.scaled(ctx, "x", ctx.grad)},
         example={
             "inputs": {"x": {"dtype": "uint8", "shape": [3], "data": [28, 128, 228]}},
             "attrs": {"x_scale": 0.01, "x_zero_point": 128},

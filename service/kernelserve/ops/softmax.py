@@ -7,7 +7,7 @@ from functools import partial
 from kernelserve import _native
 from kernelserve.ir import shapes
 from kernelserve.ir.backward import Backward, Gradients
-from kernelserve.ir.inference import InferenceContext, mismatch
+from kernelserve.ir.inference import InferenceContext, invalid_attribute, mismatch
 from kernelserve.ir.operator import Operator, Types
 from kernelserve.ir.schema import Attr, Input, Output
 from kernelserve.ir.shapes import inverse
@@ -18,7 +18,7 @@ from kernelserve.lowering.builder import PlanBuilder
 from kernelserve.lowering.context import LoweringContext
 from kernelserve.lowering.cost import ELEMENT_WORK, ROW_WORK
 from kernelserve.lowering.derived import gradient_of
-from kernelserve.lowering.formula import apply, evaluate, of
+from kernelserve.lowering.formula import apply, of
 from kernelserve.lowering.slots import Slot
 
 from .unary import like_x
@@ -65,42 +65,54 @@ def _infer_softmax_loss(ctx: InferenceContext) -> Types:
         )
     if are_ids:
         ctx.indices("labels")
+    if (ignored := ctx.attr("ignore_index")) is not None:
+        if not are_ids:
+            raise invalid_attribute(f"ignore_index needs class ids, but labels is {labels}")
+        if ignored >= 1 << 63:
+            raise invalid_attribute(f"ignore_index must fit int64, but is {ignored}")
     return {"out": TensorType(ctx.dtype(), logits.shape[:-1])}
 
 
-def _targets(ctx: LoweringContext) -> Slot:
-    """The labels as a probability for each logit."""
-    logits, labels = ctx["logits"], ctx["labels"]
-    if labels.shape == logits.shape:
-        return labels
-    ids, targets = ctx.indices("labels"), ctx.builder.new("float32", logits.shape)
-    build = partial(_native.one_hot, logits.shape[-1])
-    ctx.builder.emit(build, [ids], [targets], work=ids.size * ROW_WORK)
-    return targets
+def _emit_by_row(
+    ctx: LoweringContext, build: partial[_native.Kernel], out: Slot, *others: Slot | None
+) -> Slot:
+    """Runs a kernel that takes the logits and their class ids."""
+    logits, ids = ctx["logits"], ctx.indices("labels")
+    if ids.size:
+        work = 5 * logits.size * ELEMENT_WORK + ids.size * 2 * ROW_WORK
+        rows = logits.shape[-1] * _native.thread_count() * 4
+        ctx.builder.emit(build, [logits, ids, *others], [out], work=work, scratch_bytes=rows)
+    return out
 
 
 def _lower_softmax_loss(ctx: LoweringContext) -> None:
-    builder, logits, targets = ctx.builder, ctx["logits"], _targets(ctx)
+    builder, logits, labels = ctx.builder, ctx["logits"], ctx["labels"]
+    *examples, classes = logits.shape
+    if labels.rank < logits.rank:
+        build = partial(_native.cross_entropy, classes, logits.dtype, ctx.attr("ignore_index"))
+        return ctx.give(_emit_by_row(ctx, build, builder.new("float32", examples)))
     log_p = _softmax(builder, logits, logits.rank - 1, "float32", log=True)
     # A class that is masked out with -inf costs nothing unless it is a target.
-    terms = -apply("keep", log_p, targets) * targets
-    examples = logits.shape[:-1]
-    loss = sum_to(builder, terms, logits.shape, (*examples, 1), ctx.dtype())
-    ctx.results["out"] = loss.view(examples)
+    terms = -apply("keep", log_p, labels) * labels
+    return ctx.give(sum_to(builder, terms, logits.shape, (*examples, 1), ctx.dtype()))
 
 
 def _lower_softmax_loss_gradient(ctx: LoweringContext) -> None:
-    builder, logits, targets = ctx.builder, ctx["logits"], _targets(ctx)
+    builder, logits, labels = ctx.builder, ctx["logits"], ctx["labels"]
     shape, last = logits.shape, logits.rank - 1
+    if labels.rank < logits.rank:
+        if ctx.wants("grad_logits"):
+            out, ignored = builder.new(*ctx.form("grad_logits")), ctx.attr("ignore_index")
+            build = partial(_native.cross_entropy_grad, shape[-1], logits.dtype, out.dtype, ignored)
+            ctx.results["grad_logits"] = _emit_by_row(ctx, build, out, ctx.floats("grad_out"))
+        return
     grad = ctx["grad_out"].view((*shape[:-1], 1))
     if ctx.wants("grad_logits"):
-        expected = of(_softmax(builder, logits, last, "float32"))
-        if targets is ctx["labels"]:  # which need not add up to 1
-            expected *= sum_to(builder, targets, shape, grad.shape, "float32")
-        ctx.gradient("logits", partial(evaluate, builder, (expected - targets) * grad, shape))
+        total = sum_to(builder, labels, shape, grad.shape, "float32")  # which need not be 1
+        expected = of(_softmax(builder, logits, last, "float32")) * total
+        ctx.compute((expected - labels) * grad, "grad_logits")
     if ctx.wants("grad_labels"):
-        log_p = _softmax(builder, logits, last, "float32", log=True)
-        ctx.gradient("labels", partial(evaluate, builder, -of(grad) * log_p, shape))
+        ctx.compute(-of(grad) * _softmax(builder, logits, last, "float32", log=True), "grad_labels")
 
 
 def _softmax_loss_vjp(ctx: Backward) -> Gradients:
@@ -159,6 +171,9 @@ _SOFTMAX_LOSS = Operator(
         Input(
             "labels", "Class ids [...], or probabilities [..., classes]", data=False, indices=True
         ),
+    ),
+    attrs=(
+        Attr("ignore_index", "int", None, "A class id, such as -100, whose examples cost nothing"),
     ),
     outputs=(Output("out", "The losses, [...]"),),
     infer=_infer_softmax_loss,

@@ -14,6 +14,8 @@ from kernelserve.ir.types import TensorType
 from kernelserve.lowering.context import LoweringContext
 from kernelserve.lowering.cost import ELEMENT_WORK
 
+from .index_gradients import top_k_vjp
+
 _COMPARISON_WORK = 32 * ELEMENT_WORK  # of a branch that cannot be predicted
 
 
@@ -66,6 +68,7 @@ OPERATORS = (
         ),
         infer=_infer,
         lower=_lower,
+        vjp=top_k_vjp,
         integers="moves",
         example={"inputs": {"x": [[1, 3, 2], [6, 5, 6]]}, "attrs": {"k": 2}},
     ),

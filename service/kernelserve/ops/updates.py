@@ -8,10 +8,13 @@ from functools import partial
 from kernelserve import _native
 from kernelserve.errors import ServiceError
 from kernelserve.ir import shapes, sizes
+from kernelserve.ir.backward import Backward, Gradients
+from kernelserve.ir.graph import Value
 from kernelserve.ir.inference import InferenceContext, mismatch
 from kernelserve.ir.operator import Operator, Types
 from kernelserve.ir.schema import Attr, Input, Output, Write
 from kernelserve.ir.sizes import Size
+from kernelserve.ir.terms import Term, term
 from kernelserve.ir.types import SparseType, TensorType
 from kernelserve.lowering.blocks import cast
 from kernelserve.lowering.builder import PlanBuilder
@@ -69,6 +72,16 @@ def _lower_update(x_name: str, y_name: str, factor: str, sign: int, ctx: Lowerin
         ctx.results["out"] = _add_exact_rows(builder, [x], ctx.dtype(), y, sign, alpha)
     else:
         ctx.compute(of(x) * (alpha or 1) * sign + ctx[y_name], exact=True)
+
+
+def _update_vjp(x_name: str, y_name: str, factor: str, sign: int, ctx: Backward) -> Gradients:
+    signed, alpha = term(ctx.grad) * sign, ctx.get(factor)
+    gradients: dict[str, Term | Value] = {y_name: ctx.grad, x_name: signed}
+    if alpha:
+        gradients[x_name] = signed * ctx.reshape(alpha, ())
+    if alpha and isinstance(ctx[x_name].type, TensorType):
+        gradients[factor] = ctx.reshape(ctx.sum_to(signed * ctx[x_name], ()), alpha.shape)
+    return gradients
 
 
 def _add_exact_rows(
@@ -175,6 +188,7 @@ OPERATORS = (
         integers="computes",
         infer=partial(_infer_update, "x", "y"),
         lower=partial(_lower_update, "x", "y", "alpha", 1),
+        vjp=partial(_update_vjp, "x", "y", "alpha", 1),
         example={"inputs": {"x": [1, 2, 3], "y": [10, 20, 30]}, "attrs": {"alpha": 0.5}},
     ),
     Operator(
@@ -193,6 +207,7 @@ OPERATORS = (
         integers="computes",
         infer=partial(_infer_update, "grad", "param"),
         lower=partial(_lower_update, "grad", "param", "learning_rate", -1),
+        vjp=partial(_update_vjp, "grad", "param", "learning_rate", -1),
         example={"inputs": {"param": _TABLE, "grad": _ROWS}, "attrs": {"learning_rate": 0.1}},
     ),
     Operator(
@@ -205,6 +220,7 @@ OPERATORS = (
         integers="computes",
         infer=_infer_sum,
         lower=_lower_sum,
+        vjp=lambda ctx: {"xs": [ctx.grad for _ in ctx.node.inputs["xs"]]},
         example={"inputs": {"xs": [_TABLE, _ROWS]}},
     ),
 )

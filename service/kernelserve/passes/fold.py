@@ -6,6 +6,7 @@ import hashlib
 from collections.abc import Collection, Mapping
 
 from kernelserve.ir.graph import Graph, Node, Value
+from kernelserve.ir.sizes import Symbolic
 from kernelserve.ir.types import TensorType
 from kernelserve.lowering.plan import Fold
 
@@ -58,6 +59,8 @@ def _depends_on_sizes(node: Node) -> bool:
     """A value for each length of a sequence would crowd out the packs. Sparse rows vary too."""
     types = [value.type for value in node.outputs.values()]
     lists = [each for each in node.attrs.values() if isinstance(each, tuple)]
-    return not all(isinstance(each, TensorType) for each in types) or not all(
-        isinstance(size, int) for sizes in (*lists, *(t.shape for t in types)) for size in sizes
+    return not all(isinstance(each, TensorType) for each in types) or any(
+        isinstance(size, Symbolic)
+        for sizes in (*lists, *(t.shape for t in types))
+        for size in sizes
     )

@@ -2,20 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 from kernelserve.errors import ServiceError
 from kernelserve.ir.backward import Backward, Emitter, NoGradient
 from kernelserve.ir.graph import Graph, Node, Value, needed
+from kernelserve.ir.terms import Term
 from kernelserve.ir.types import SparseType
 from kernelserve.ops import ALL_OPERATORS
 from kernelserve.ops.quantization import BYTE_DTYPES
 from kernelserve.wire import FLOAT_DTYPES
 
+from .constants import is_released
+
+# Of nodes and their formulas' instructions. Each gradient of a gradient multiplies them.
+_LARGEST_GRAPH = 1 << 15
+
 
 def differentiate(graph: Graph, loss: Value, values: Sequence[Value], name: str) -> list[Value]:
     """The gradient for each of `values`. Nodes that only others need are not added."""
+    if sum(1 + _instructions(node) for node in graph.nodes) > _LARGEST_GRAPH:
+        message = f"the steps before it come to over {_LARGEST_GRAPH:,} operations"
+        raise ServiceError("too_large", message)
     varying, sums = _varying(graph, values), _Sums(name)
     sums.include(loss, sums.full(1, loss.shape, loss.dtype))
     forward: list[Node] = []
@@ -42,6 +51,10 @@ def check_differentiable(loss: Value, values: Sequence[Value]) -> None:
         raise ServiceError("shape_mismatch", message)
 
 
+def _instructions(node: Node) -> int:
+    return len(node.attr("code")) if node.operator.name == "formula" else 0
+
+
 def _varying(graph: Graph, values: Sequence[Value]) -> set[Value]:
     """All that changes smoothly with `values`, and the 8-bit tensors that stand for such."""
     varying, real = set(values), FLOAT_DTYPES | BYTE_DTYPES
@@ -62,13 +75,34 @@ def _through(node: Node, sums: _Sums, varying: Collection[Value]) -> list[Node]:
     try:
         if not BYTE_DTYPES.isdisjoint(wanted.values()):
             raise NoGradient("a value that is quantised to 8 bits")
+        weights = {each: _unpacked(sums.graph, node) for each in node.reads() if is_released(each)}
+        first = len(sums.graph.nodes)
         ctx = Backward(sums.graph, ALL_OPERATORS, node, grads, wanted)
         for value, gradient in ctx.run():
             sums.include(value, gradient)
     except NoGradient as cause:
         message = f"cannot differentiate {node.name}: {cause} has no gradient"
         raise ServiceError("invalid_program", message) from None
+    if weights:
+        sums.graph.nodes[first:] = [_reading(each, weights) for each in sums.graph.nodes[first:]]
     return ctx.forward
+
+
+def _unpacked(graph: Graph, product: Node) -> Value:
+    """A model's weight of which only the pack is left, and so cannot be read transposed. The
+    identity matrix times it gives it back, and that is folded."""
+    emit = Emitter(graph, ALL_OPERATORS, f"the weight of {product.name}")
+    y, is_transposed = product["y"], product.attr("transpose_y")
+    depth = y.shape[is_transposed]
+    identity = Term("equal", emit.positions((depth, 1)), emit.positions((depth,)))
+    same_pack = {k: v for k, v in product.attrs.items() if k in ("transpose_y", "precision")}
+    weight = emit.add("matmul", x=identity, y=y, **same_pack)
+    return emit.transpose(weight, (1, 0) if is_transposed else (0, 1))
+
+
+def _reading(node: Node, others: Mapping[Value, Value]) -> Node:
+    inputs = {role: tuple(others.get(v, v) for v in values) for role, values in node.inputs.items()}
+    return replace(node, inputs=inputs)
 
 
 class _Sums(Emitter):

@@ -61,6 +61,8 @@ class Rewriter:
         self._replaced: dict[Value, Value] = {}
         self._uses = Counter(value for node in graph.nodes for value in node.reads())
         self._uses.update(graph.outputs.values())
+        self._returned = set(graph.outputs.values())
+        self._tried: Node | None = None
         self._constants: dict[Hashable, Value] = {}
         self._evaluated: dict[Value, Value] = {}
         self._added = Graph()  # by the rule that is being tried
@@ -75,8 +77,13 @@ class Rewriter:
     # What a rule can ask
 
     def producer(self, value: Value, *operators: str) -> Node | None:
-        """The node whose `out` the value is, if it has one of these operators (or any)."""
+        """The node whose `out` the value is, if it has one of these operators (or any).
+
+        No rule sees past an output of the graph, whose gradient must count all that reads it.
+        """
         node = value.node if isinstance(value, Deferred) else self._producers.get(value)
+        if value in self._returned and node is not self._tried and not isinstance(value, Deferred):
+            return None
         if node is None or (operators and node.operator.name not in operators):
             return None
         return node if len(node.outputs) == 1 and "out" in node.outputs else None
@@ -172,7 +179,7 @@ class Rewriter:
             self._try_rules(node)
 
     def _try_rules(self, node: Node) -> None:
-        self._name, added = node.name, self._added.nodes
+        self._tried, self._name, added = node, node.name, self._added.nodes
         for each in self._rules.get(node.operator.name, ()):
             added.clear()
             try:
@@ -197,6 +204,8 @@ class Rewriter:
     def _replace(self, node: Node, results: Iterable[Value]) -> None:
         for old, new in zip(node.outputs.values(), results, strict=True):
             self._replaced[old] = new
+            if old in self._returned:
+                self._returned.add(new)
             self._uses[new] += self._uses.pop(old, 0)
         self._drop(node)
 

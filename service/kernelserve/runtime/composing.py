@@ -16,6 +16,7 @@ from .binding import Binding
 from .graphs import Graphs
 
 _DEEPEST = 8
+_MOST_GRADIENTS = 16  # since each walks all that came before it
 
 
 class Part(Protocol):
@@ -45,7 +46,7 @@ class Composition:
         self.values: list[bytes] = []  # digests of the inputs that decide shapes
         self.literals: set[int] = set()  # feeds that are written in the models' own steps
         self.imported = False
-        self.differentiates = False
+        self.gradients = 0  # steps of that kind
         self.variables: dict[str, int] = {}  # the first feed of each
         self._depth = 0
 
@@ -53,6 +54,12 @@ class Composition:
         """Every use of a variable reads one feed, so that its gradient counts them all."""
         feed = self.binding.resident(ref)
         return self.variables.setdefault(ref.name, feed) if feed in self.binding.variables else feed
+
+    def count_gradients(self, steps: int) -> None:
+        self.gradients += steps
+        if self.gradients > _MOST_GRADIENTS:
+            message = f"a program may have {_MOST_GRADIENTS} gradients steps; one takes many values"
+            raise ServiceError("too_large", message)
 
     def add(self, part: Part, given: Mapping[str, Fed | None]) -> Inline:
         if self._depth == _DEEPEST:

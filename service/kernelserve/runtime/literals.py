@@ -15,6 +15,8 @@ def whole_dtype(schema: Schema, role: str, attrs: Mapping[str, Any]) -> str | No
     """The integer dtype that an input's numbers should have if they are all whole, if any."""
     if (spec := schema.input_named.get(role)) and spec.indices:
         return "int64"
+    if not spec and schema.attr_named[role].exact:
+        return "int64"
     if spec and spec.flags:
         return "bool"
     if schema.integers in ("compares", "stores"):

@@ -39,6 +39,7 @@ from .key import ProgramKey
 
 # A longer value that is written in a step is not folded, since each call would compare all of it.
 _LONGEST_FOLDED_LITERAL = 64 << 10
+_NODES_PER_DIFFERENTIATED_STEP = 6  # roughly
 
 
 class _Call(NamedTuple):
@@ -84,7 +85,8 @@ class BoundProgram:
     def bind(self, inputs: Mapping[str, Any], outputs: Sequence[str]) -> Bound:
         key, call, whole = self._bind(inputs, outputs)
         prepare = partial(self._prepare, key, call)
-        return Bound(call.binding, key, dict(key.dims), whole.steps, prepare, whole.imported)
+        steps = whole.steps * (_NODES_PER_DIFFERENTIATED_STEP if whole.gradients else 1)
+        return Bound(call.binding, key, dict(key.dims), steps, prepare, whole.imported)
 
     def graph_for_any_size(self, inputs: Mapping[str, Any]) -> Graph:
         key, call, _ = self._bind(inputs, self.outputs)
@@ -163,7 +165,7 @@ class BoundProgram:
             place = f"input {brief(name)}" if isinstance(name, str) else name.place
             raise error.within(place) from None
         if self._gradient_steps:
-            whole.differentiates = True
+            whole.count_gradients(len(self._gradient_steps))
             self._check_variables(whole.binding, fed)
         return fed
 
@@ -228,7 +230,7 @@ class BoundProgram:
         runnable = prepared(source)
         source = runnable.prepared.graph
         graph, resident, own = prune(source), set(key.constants), self._literals | call.literals
-        constants = {value for value, held in graph.inputs.items() if held[0] in resident}
+        constants = {v for v, held in graph.inputs.items() if held[0] in resident or v.constant}
         written = {value for value, held in graph.inputs.items() if held[0] in own}
         folds = find_folds(graph, constants, written)
         return runnable._replace(prepared=Prepared(source, graph, folds, "outputs"))
