@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple, TypeAlias
 
 from kernelserve import _native
 from kernelserve.errors import ServiceError
 from kernelserve.ir import sizes
 from kernelserve.ir.operator import not_a_variable
-from kernelserve.lowering.cost import Limits
+from kernelserve.lowering.cost import ELEMENT_WORK, Limits
 from kernelserve.lowering.plan import Plan
 from kernelserve.lowering.slots import SparseSlots
 from kernelserve.messages import Extent, Reports, Result
@@ -45,6 +46,9 @@ def admit(plan: Plan, binding: Binding, cache: str, limits: Limits) -> Part:
         if slot.index in binding.variables:
             memory += sizes.evaluate(slot.elements, rows) * ITEM_SIZES[slot.dtype]
     limits.check(memory, work)
+    for feed, _ in plan.trained:
+        if not (variable := binding.variables[feed]).adam:  # even a sparse step clears them all
+            work += 2 * math.prod(variable.shape) * ELEMENT_WORK
     return Part(plan, binding, cache, work, memory)
 
 

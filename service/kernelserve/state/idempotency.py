@@ -183,7 +183,6 @@ class AppliedWrites:
         self._add(key, _Record(_digest(fingerprint), sys.intern(op), had_outputs, detail, roster))
 
     def _add(self, key: int, record: _Record) -> None:
-        self._forget_result(key)  # of another request, which ran with this key at the same time
         self._records[key] = record
         self._detailed.append(record)
         record.detail = _trimmed(record.detail)
