@@ -1,11 +1,13 @@
 """The command line, start-up and shutdown."""
 
+import contextlib
 import json
 import os
 import signal
 import socket
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -167,3 +169,19 @@ main()
         server.wait_for_log("SIGHUP")
         assert added(server.request("POST", "/v1/ops/add", ADD))
     assert server.process.returncode == 0
+
+
+def test_a_server_stops_while_connections_keep_arriving():
+    def knock(most=20_000):
+        with contextlib.suppress(OSError):  # until nobody listens
+            for _ in range(most):
+                socket.create_connection(("127.0.0.1", server.port), PATIENCE).close()
+                knocks.append(1)
+
+    knocks = []
+    with serve() as server, ThreadPoolExecutor(2) as pool:
+        for _ in range(2):
+            pool.submit(knock)
+        wait_until(lambda: len(knocks) > 300, "connections")
+        server.process.terminate()
+        assert server.process.wait(30) == 0

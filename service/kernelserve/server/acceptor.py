@@ -7,7 +7,9 @@ handshake. Here each one counts from the moment that it has a descriptor.
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import heapq
+import itertools
 import logging
 import os
 import resource
@@ -22,6 +24,7 @@ _log = logging.getLogger(__name__)
 
 _RESERVED_DESCRIPTORS = 32  # for checkpoints, metrics and late imports
 _WARN_EVERY = 60  # seconds
+_BURST = 64  # connections accepted in one turn of the loop
 
 
 class Acceptor:
@@ -46,10 +49,8 @@ class Acceptor:
 
     async def close(self) -> None:
         """Stops listening, and ends the handshakes. Other connections are left to their owner."""
-        tasks = [*self._accepting, *(self._open[each] for each in self._handshaking)]
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
+        await _cancel(self._accepting)  # by when each task in `_open` has begun
+        await _cancel([self._open[each] for each in self._handshaking])
         for listener in self._listeners:
             listener.close()
 
@@ -58,9 +59,9 @@ class Acceptor:
         return max(resource.getrlimit(resource.RLIMIT_NOFILE)[0] - self._other_descriptors, 4)
 
     async def _accept(self, listener: socket.socket, tls: ssl.SSLContext | None) -> None:
-        while True:
+        for count in itertools.count():
             try:
-                accepted, _ = await self._loop.sock_accept(listener)
+                accepted = await self._next(listener, may_hurry=count % _BURST > 0)
                 while len(self._open) >= self._limit():
                     await self._make_room("connections are at the limit that `ulimit -n` allows")
                 connection = self._connect()
@@ -69,6 +70,13 @@ class Acceptor:
                 pass  # the caller left while it waited
             except Exception as error:
                 await self._make_room(f"cannot accept a connection: {error!r}")
+
+    async def _next(self, listener: socket.socket, *, may_hurry: bool) -> socket.socket:
+        """`sock_accept` takes two turns of the loop, so a busy server's backlog would only grow."""
+        if may_hurry:
+            with contextlib.suppress(BlockingIOError):
+                return listener.accept()[0]
+        return (await self._loop.sock_accept(listener))[0]
 
     async def _hold(
         self, connection: Connection, accepted: socket.socket, tls: ssl.SSLContext | None
@@ -90,6 +98,11 @@ class Acceptor:
             pass  # the caller left, or does not speak TLS
         except Exception:
             _log.exception("a connection failed")
+        except asyncio.CancelledError:
+            # uvloop has closed the transport, and tells no protocol that it had already started.
+            if hasattr(connection, "transport"):
+                connection.connection_lost(None)
+            raise
         finally:
             self._handshaking.discard(connection)
             del self._open[connection]
@@ -112,3 +125,9 @@ class Acceptor:
             else:
                 connection.transport.abort()
         await asyncio.sleep(0.005)
+
+
+async def _cancel(tasks: list[asyncio.Task[None]]) -> None:
+    for task in tasks:
+        task.cancel()
+    await asyncio.gather(*tasks, return_exceptions=True)
