@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import operator
 import os
 from collections.abc import Iterable, Mapping, Sequence
@@ -27,6 +28,7 @@ from ._operands import (
 from ._origins import Origin, callers_line
 from ._residents import Constant, Variable
 from ._results import Result, SparseRows
+from ._subscripts import written
 from ._symbols import Symbol
 from ._tables import LIST_INPUT
 from ._values import CONSTANT_PREFIX, TensorSpec
@@ -182,7 +184,7 @@ class Program(OperatorsWithGradients[Symbol]):
             raise TypeError(f"check must be a Client, not {type(check).__name__}")
         if undeclared := [name for name, declared in self._inputs.items() if declared is None]:
             raise ValueError(f"a model's inputs need a dtype and a shape, but not {undeclared}")
-        checking = None if check is None else partial(self._check, check)
+        checking = None if check is None else partial(self._without_variables()._check, check)
         write_model(Path(folder), self._as_steps(), warmup, checking)
 
     def __repr__(self) -> str:
@@ -195,16 +197,21 @@ class Program(OperatorsWithGradients[Symbol]):
             for name, declared in self._inputs.items()
         ]
         for index, (step, origin) in enumerate(zip(self._steps, self._origins, strict=True)):
-            arguments = [f"{role}={self._text(each)}" for role, each in step.inputs.items()]
-            arguments += [
-                f"{name}={self._text(each) if self._is_symbolic(each) else repr(each)}"
-                for name, each in step.attrs.items()
-                if each is not None
-            ]
             targets = ", ".join(map(self._text, results[index]))
-            call = f"{step.op}({', '.join(arguments)})  # step {index}, {origin.line}"
+            call = f"{self._expression(step)}  # step {index}, {origin.line}"
             lines.append(f"{targets} = {call}" if targets else call)
         return "\n".join([*lines, f"return {', '.join(self._outputs.values())}".rstrip()])
+
+    def _expression(self, step: _Step) -> str:
+        if step.op == "slice" and "x" in step.inputs and (subscript := written(step.attrs)):
+            return f"{self._text(step.inputs['x'])}[{subscript}]"
+        arguments = [f"{role}={self._text(each)}" for role, each in step.inputs.items()]
+        arguments += [
+            f"{name}={self._text(each) if self._is_symbolic(each) else repr(each)}"
+            for name, each in step.attrs.items()
+            if each is not None
+        ]
+        return f"{step.op}({', '.join(arguments)})"
 
     def _is_symbolic(self, attribute: object) -> bool:
         return type(attribute) is tuple or (type(attribute) is str and attribute in self._inputs)
@@ -225,6 +232,17 @@ class Program(OperatorsWithGradients[Symbol]):
             case SparseRows():
                 return f"<rows of {operand.height}: {self._text(operand.values)}>"
         return str(operand)
+
+    def _without_variables(self) -> Program:
+        """A copy that takes them as inputs, so that any server can check it."""
+        other = copy.copy(self)
+        other._inputs, other._captured, other._packed = dict(self._inputs), {}, None
+        for name, each in self._captured.items():
+            if isinstance(each, Variable):
+                other._inputs[name] = {"dtype": each.dtype, "shape": list(each.shape)}
+            else:
+                other._captured[name] = each
+        return other
 
     def _check(self, server: _Server, warmup: list[dict[str, int]]) -> None:
         # A server checks for every size, but only once it holds all that the program uses.

@@ -43,6 +43,13 @@ def test_a_program_prints_as_its_steps(ks, name):
     ]
 
 
+@pytest.mark.parametrize("subscript", [":, 0", "1:'n-1'", "..., ::-1", "None, -1, ..., :2, None"])
+def test_a_slice_prints_as_it_was_written(subscript):
+    p = Program()
+    p.output(y=eval(f"x[{subscript}]", {"x": p.input("x")}))
+    assert str(p).splitlines()[1].startswith(f"y = x[{subscript}]  # step 0")
+
+
 @pytest.mark.parametrize("before", [0, 20], ids=["short", "stored"])
 def test_a_refusal_names_the_line(connect, server, before):
     p = Program()
@@ -86,10 +93,10 @@ def test_an_error_in_an_onnx_model_names_the_node(ks):
     assert refusal(ks.run, p).startswith(f"{line}: step 0 (run_model): lookup: ")
 
 
-def test_a_checked_save_writes_only_what_a_server_takes(ks, tmp_path):
+def test_a_checked_save_writes_only_what_a_server_takes(ks, tmp_path, name):
     p = Program()
     flat, line = p.reshape(p.input("x", "float32", ["n"]), shape=[-1, 2]), here()
-    p.output(y=flat @ X)
+    p.output(y=flat @ ks.variable(name, X))
     message = refusal(p.save, tmp_path / "odd", warmup=[{"n": 4}, {"n": 3}], check=ks)
     assert f"{line}: step 0 (reshape): " in message
     p.save(tmp_path / "even", check=ks)  # though no plan exists for n = 1
