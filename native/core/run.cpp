@@ -1,5 +1,6 @@
 #include "core/run.h"
 
+#include <algorithm>
 #include <string_view>
 
 #include "core/lanes.h"
@@ -51,7 +52,9 @@ PlanRun::PlanRun(const Executable& plan, std::vector<Buffer> inputs,
       cancellation_(cancellation),
       slots_(plan.slots_for(std::move(inputs))),
       folding_(plan.folds(), slots_),
-      is_needed_(plan.needed(folding_, true)) {
+      is_needed_(plan.needed(folding_, true)),
+      is_for_fold_(plan.needed(folding_, false)),
+      has_new_folds_(std::count(is_for_fold_.begin(), is_for_fold_.end(), true) > 0) {
   const Watch watch(cancellation);
   Stopwatch stopwatch;
   outcome_.steps.resize(plan.step_count());
@@ -66,8 +69,13 @@ PlanRun::PlanRun(const Executable& plan, std::vector<Buffer> inputs,
 void PlanRun::step(Stopwatch& stopwatch) {
   const Watch watch(cancellation_);
   StepReport& report = outcome_.steps[launch().step];
+  double& spent = is_for_fold_[next_] ? outcome_.packing_microseconds : report.microseconds;
+  if (has_new_folds_ && is_needed_[next_]) {  // a weight may have been folded since the start
+    launch().kernel->prepare(*arguments_);
+    outcome_.packing_microseconds += stopwatch.lap();
+  }
   advance(is_needed_[next_] ? run_kernel(launch(), *arguments_) : kFolded);
-  report.microseconds += stopwatch.lap();
+  spent += stopwatch.lap();
 }
 
 void PlanRun::skip(const char* impl, double microseconds, int members) {

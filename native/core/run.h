@@ -19,8 +19,8 @@ struct StepReport {
 struct Outcome {
   std::vector<std::shared_ptr<Block>> outputs;
   std::vector<StepReport> steps;
-  double packing_microseconds = 0;
-  int batch_size = 1;  // the most calls that shared one of its launches
+  double packing_microseconds = 0;  // and of whatever else later runs are spared, such as folding
+  int batch_size = 1;               // the most calls that shared one of its launches
 };
 
 struct StepFailed : InvalidValue {
@@ -50,7 +50,7 @@ class PlanRun {
   Outcome finish();
 
   // For a run in company: what its next launch is, and what it reads a little further on.
-  bool is_light() const { return !is_needed_[next_] || launch().is_light; }
+  bool is_light() const { return !is_needed_[next_] || (launch().is_light && !has_new_folds_); }
   Member member() { return {launch().kernel.get(), &*arguments_}; }
   const void* shared_weight() const;
   bool soon_reads(const void* weight);
@@ -66,7 +66,8 @@ class PlanRun {
   const Cancellation* cancellation_;
   std::vector<Buffer> slots_;
   Folding folding_;
-  std::vector<bool> is_needed_;
+  std::vector<bool> is_needed_, is_for_fold_;
+  bool has_new_folds_;
   std::size_t next_ = 0;
   std::optional<Arguments> arguments_;  // of the next launch
   std::vector<std::pair<int, Arguments::Commit>> commits_;

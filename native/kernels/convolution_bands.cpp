@@ -5,6 +5,7 @@
 // whatever its length: a band at an edge is first staged, with zeros around it.
 #include <cmath>
 #include <cstring>
+#include <mutex>
 #include <utility>
 
 #include "core/onednn.h"
@@ -105,7 +106,8 @@ class Banded final : public Kernel {
   bool is_usable() const { return inner_.primitive != nullptr; }
 
   void prepare(const Arguments& arguments) const override {
-    if (knows_zero_points(arguments)) pack(arguments, true);
+    const bool is_packed = knows_zero_points(arguments) && pack(arguments, true);
+    if (!is_packed) weights_reorder();
   }
 
   const char* run(Arguments& arguments) const override {
@@ -346,10 +348,24 @@ class Banded final : public Kernel {
                          slices_ * slice_bytes_, only_kept, [&](char* to) { fill(arguments, to); });
   }
 
+  // Most plans find their weight packed already, and never need it.
+  const Primitive& weights_reorder() const {
+    std::call_once(has_reorder_, [&] {
+      const Layout from = weights_as(false);
+      std::vector<Index> key = key_of(from);
+      key.insert(key.begin(), dnnl_reorder);
+      key.insert(key.end(), pack_key_.begin(), pack_key_.end());
+      reorder_ = Primitive::shared(key, [&] {
+        return Primitive(dnnl::reorder::primitive_desc(cpu_engine(), from, cpu_engine(), layout_,
+                                                       own_scratchpad()),
+                         {DNNL_ARG_FROM, DNNL_ARG_TO});
+      });
+    });
+    return *reorder_;
+  }
+
   void fill(const Arguments& arguments, char* to) const {
-    const Primitive reorder(dnnl::reorder::primitive_desc(cpu_engine(), weights_as(false),
-                                                          cpu_engine(), layout_, own_scratchpad()),
-                            {DNNL_ARG_FROM, DNNL_ARG_TO});
+    const Primitive& reorder = weights_reorder();
     const Index depth = depth_of(shape_), count = slice_.channels() * depth;
     const Scratch filters(count * item_size(computed_)), scratchpads(reorder.scratchpad_bytes());
     parallel_for(slices_, 4 * count * kCostPerElement, [&](Index begin, Index end, int worker) {
@@ -436,6 +452,8 @@ class Banded final : public Kernel {
   Method inner_, first_, last_;
   Layout layout_;  // of a slice's weights
   PackLayout pack_key_;
+  mutable std::once_flag has_reorder_;
+  mutable PrimitivePtr reorder_;
   Index slice_bytes_ = 0, scratchpad_bytes_ = 0;
 };
 

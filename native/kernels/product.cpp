@@ -1,4 +1,5 @@
 // Batched matrix products.
+#include <mutex>
 #include <utility>
 
 #include "core/threads.h"
@@ -31,6 +32,19 @@ void multiply_tiny(const float* x, Strides x_strides, const float* y, Strides y_
       out.data[row * out.stride + column] = sum;
     }
   }
+}
+
+// sgemm has three families of kernels, and generates each at its first use. These calls use them
+// all.
+void generate_sgemm_code() {
+  static std::once_flag once;
+  std::call_once(once, [] {
+    const float operand[2] = {};
+    float out[4];
+    dnnl_sgemm('N', 'N', 1, 1, 1, 1, operand, 1, operand, 1, 0, out, 1);
+    dnnl_sgemm('N', 'N', 2, 2, 1, 1, operand, 1, operand, 2, 0, out, 2);
+    dnnl_sgemm('N', 'T', 2, 1, 1, 1, operand, 1, operand, 1, 0, out, 1);
+  });
 }
 
 // oneDNN's sgemm reads float32 operands where they lie, and generates no code for a new shape.
@@ -97,7 +111,8 @@ class Product final : public Kernel {
   }
 
   void prepare(const Arguments& arguments) const override {
-    if (panels_) panels_->resident_pack(arguments[kY]);
+    const bool is_packed = panels_ && panels_->resident_pack(arguments[kY]);
+    if (!is_packed && packs_only_residents_) generate_sgemm_code();
   }
 
   bool reads_only_pack(int input) const override { return input == kY && panels_; }

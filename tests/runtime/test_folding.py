@@ -42,6 +42,12 @@ def test_a_weight_is_computed_and_packed_once_for_all_shapes(server):
     assert cache(server)["packed_bytes"] == before["packed_bytes"]
 
 
+def test_folding_is_not_reported_as_compute(server):
+    body = product(server, constant(server, integers(64, 64, seed=151, dtype=np.int8)))
+    assert FOLDED not in impls(body)
+    assert [kernel["compute_us"] > 0 for kernel in body["kernels"]] == [False, False, True]
+
+
 def test_one_plan_keeps_apart_other_weights_scales_and_steps(cold):
     weights = [integers(64, 64, seed=seed, dtype=np.int8) for seed in (52, 53)]
     for _ in range(2):
