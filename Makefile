@@ -13,7 +13,7 @@ INSTALL = $(BIN)/pip install --quiet --no-build-isolation -C build-dir=$(VENV)/b
 export PATH := $(BIN):$(abspath build/tools/bin):$(PATH)
 
 .PHONY: serve demo test test-torch test-models test-examples test-compatibility test-packaging
-.PHONY: test-deploy test-sanitized test-races test-onednn-current
+.PHONY: test-browser test-deploy test-sanitized test-races test-onednn-current
 .PHONY: lint format generate bench soak image clean
 
 serve: $(VENV)/.built
@@ -39,6 +39,9 @@ test-compatibility: $(VENV)/.built $(VENV)/.extra-test $(VENV)/.extra-examples
 
 test-packaging: $(VENV)/.built $(VENV)/.extra-test $(VENV)/.extra-torch
 	$(BIN)/pytest -m packaging tests/packaging $(ARGS)
+
+test-browser: $(VENV)/.built $(VENV)/.extra-test $(VENV)/.extra-browser
+	$(BIN)/pytest tests/browser $(ARGS)
 
 test-deploy: $(VENV)/.built $(VENV)/.extra-test
 	deploy/install-tools.sh build/tools

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import time
 
 import ml_dtypes
 import numpy as np
@@ -172,3 +173,48 @@ def test_the_parameters_that_client_libraries_add_are_ignored(small, model, expe
 def test_a_request_that_never_reaches_a_route_gets_its_protocols_error(small, path, line, status):
     reply = ask(small, head(path, line))
     assert (reply.status, type(reply.body["error"])) == (status, str if "v2" in path else dict)
+
+
+@pytest.mark.parametrize("priority", [-1, 1.5, "high", True, 1 << 64])
+def test_a_priority_is_a_whole_number(small, priority):
+    tensor = {"name": "x", "datatype": "FP32", "shape": [1], "data": [1]}
+    body = json.dumps({"inputs": [tensor], "parameters": {"priority": priority}}).encode()
+    reply = small.request("POST", "/v2/models/relu/infer", body, JSON)
+    assert reply.status == 422 and "priority must be a whole number" in reply.body["error"]
+
+
+def test_statistics_count_the_calls_of_both_protocols(client, small):
+    def statistics():
+        (entry,) = client.get_inference_statistics("double", "1")["model_stats"]
+        return entry
+
+    before, started = statistics(), time.time()
+    over_v2 = client.infer("double", inputs(x=X)).get_response()["parameters"]
+    native = small.request("POST", "/v1/models/double", {"inputs": {"x": X}}).body["timing"]
+    assert small.request("POST", "/v1/models/double", {"inputs": {"x": X[0]}}).status == 422
+    after = statistics()
+
+    def gained(key, unit):
+        return after["inference_stats"][key][unit] - before["inference_stats"][key][unit]
+
+    assert [after[key] - before[key] for key in ("inference_count", "execution_count")] == [2, 2]
+    assert [gained(key, "count") for key in ("success", "fail", "queue")] == [2, 1, 2]
+    for key, phase in ("success", "total_us"), ("compute_infer", "compute_us"):
+        assert gained(key, "ns") == round((over_v2[phase] + native[phase]) * 1000)
+    assert int(started * 1000) <= after["last_inference"] <= time.time() * 1000
+    assert after["batch_stats"][0]["batch_size"] == 1
+    assert client.get_inference_statistics()["model_stats"] == [after]
+
+
+def test_operators_and_uploads_have_statistics_of_their_own(client, small):
+    step = {"op": "abs", "inputs": {"x": "x"}, "outputs": {"out": "counted"}}
+    name = small.request("POST", "/v1/models", {"steps": [step], "outputs": ["counted"]}).body[
+        "name"
+    ]
+    for model in (name, "erf"):
+        before = client.get_inference_statistics(model)["model_stats"][0]["inference_count"]
+        client.infer(model, inputs(x=X))
+        (entry,) = client.get_inference_statistics(model)["model_stats"]
+        assert (entry["name"], entry["inference_count"]) == (model, before + 1)
+    with pytest.raises(InferenceServerException, match="unknown model"):
+        client.get_inference_statistics("absent")

@@ -19,14 +19,14 @@ from kernelserve.ops import OPERATORS
 def test_every_example_runs(small):
     small.request("PUT", "/v1/tensors/example", examples.TENSOR)  # which adam and assign write
     paths = small.request("GET", "/openapi.json").body["paths"]
-    for path, operations in paths.items():
+    for path, operations in sorted(paths.items()):  # an upload comes before its uses
         if path.startswith("/v2/repository/models/"):  # no example could name a server's own model
             continue
         for method, operation in operations.items():
             shown = {
                 each["name"]: example["value"]
                 for each in operation["parameters"]
-                for example in each["examples"].values()
+                for example in each.get("examples", {}).values()
             }
             url = path.format(**shown)
             body = b""
@@ -40,10 +40,14 @@ def test_every_example_runs(small):
 
 def test_every_route_is_described(small):
     paths = small.request("GET", "/openapi.json").body["paths"]
-    names = {("POST", "/v1/ops/{op}"): OPERATORS, ("POST", "/v1/models/{name}"): ["double"]}
+    names = {
+        ("POST", "/v1/ops/{op}"): [None, *OPERATORS],
+        ("POST", "/v1/models/{name}"): ["double"],
+    }
     served = {
         (re.sub(r"\{\w+\}", name, route.path) if name else route.path_format, method.lower())
         for route in router.routes
+        if route.include_in_schema
         for method in route.methods
         for name in names.get((method, route.path), [None])
     }
@@ -64,7 +68,7 @@ def test_the_page_is_only_read(server):
 
 def test_the_page_needs_no_other_server(server):
     page = server.request("GET", "/docs").body.decode()
-    links = re.findall(r'(?:src|href)="([^"]+)"', page)
+    links = re.findall(r'(?:src|href)="(?!data:)([^"]+)"', page)
     assert links and all(server.request("GET", link).status == 200 for link in links)
 
 

@@ -178,6 +178,19 @@ def test_a_group_stays_within_the_memory_of_one_request():
             assert_array_equal(ok(reply)["outputs"]["out"], x @ weight)
 
 
+def test_the_statistics_count_a_merged_run_once(server, y):
+    def statistics():
+        (entry,) = ok(server.request("GET", "/v2/models/matmul/stats"))["model_stats"]
+        runs = {each["batch_size"]: each["compute_infer"]["count"] for each in entry["batch_stats"]}
+        return np.array([entry["inference_count"], entry["execution_count"], runs.get(3, 0)])
+
+    calls = [("matmul", {"x": rows(2), "y": y}, {})] * 3
+    server.call(*calls[0])
+    before = statistics()
+    merged(server, calls, [3])
+    assert (statistics() - before).tolist() == [3, 1, 1]
+
+
 def test_batching_can_be_turned_off():
     with serve("--no-batching", "--threads", 2, program=QUEUEING) as server:
         call = ("matmul", {"x": rows(1), "y": constant(server, integers(WIDTH, 8))}, {})

@@ -12,6 +12,7 @@ from kernelserve.errors import ServiceError
 from kernelserve.settings import Settings
 
 HEALTH_PATHS = frozenset({"/healthz", "/readyz", "/v2/health/live", "/v2/health/ready"})
+_PAGES = ("/", "/docs")
 _FOREIGN_SITES = (b"cross-site", b"same-site")
 
 
@@ -49,15 +50,15 @@ class Access:
 
 def challenge(path: str) -> tuple[bytes, bytes]:
     """The header that a 401 carries."""
-    scheme = b"Basic" if is_documentation(path) else b"Bearer"
+    scheme = b"Basic" if _is_for_browsers(path) else b"Bearer"
     return b"www-authenticate", scheme + b' realm="kernelserve"'
 
 
 def _check_origin(path: str, headers: dict[bytes, bytes]) -> None:
     if origin := headers.get(b"origin"):
         foreign = origin.lower().partition(b"://")[2] != headers.get(b"host", b"?").lower()
-    else:  # an image or a script on another site; following a link to the docs is harmless
-        foreign = headers.get(b"sec-fetch-site") in _FOREIGN_SITES and path != "/docs"
+    else:  # an image or a script on another site; following a link to a page is harmless
+        foreign = headers.get(b"sec-fetch-site") in _FOREIGN_SITES and path not in _PAGES
     if foreign:
         raise ServiceError("forbidden", "a browser request from another origin is refused")
 
@@ -67,7 +68,7 @@ def _offered_key(path: str, authorization: bytes) -> bytes:
     if scheme.lower() == b"bearer":
         return credentials.strip()
     # A browser cannot add a header to open the page, but it can ask for a password.
-    if scheme.lower() == b"basic" and is_documentation(path):
+    if scheme.lower() == b"basic" and _is_for_browsers(path):
         try:
             return base64.b64decode(credentials).partition(b":")[2]
         except ValueError:
@@ -76,7 +77,12 @@ def _offered_key(path: str, authorization: bytes) -> bytes:
 
 
 def is_documentation(path: str) -> bool:
-    return path in ("/docs", "/openapi.json") or path.startswith("/docs/")
+    """Whether it is the OpenAPI document, or an asset of its page."""
+    return path == "/openapi.json" or path.startswith("/docs/")
+
+
+def _is_for_browsers(path: str) -> bool:
+    return path in _PAGES or is_documentation(path)
 
 
 @functools.lru_cache(maxsize=64)

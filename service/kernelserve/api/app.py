@@ -83,12 +83,15 @@ class App:
         await send({"type": "http.response.body", "body": last})
 
     def _record(self, request: Request) -> None:
-        metrics = self._service.metrics
-        metrics.count_request(request.route, request.target, request.status)
+        metrics, usage, subject = self._service.metrics, self._service.usage, request.subject
+        metrics.count_request(request.route, subject.label if subject else "", request.status)
         if request.error:
             metrics.count_error(request.error.code)
-        elif request.phases:
+            if subject:
+                usage.failed(subject, perf_counter_ns() - request.started)
+        elif subject and request.kernels:
             metrics.observe(request.phases, request.batch_size)
+            usage.succeeded(subject, request.phases, request.batch_size, request.kernels)
         if request.error or request.traced or self._access_log:
             _log_request(request)
 

@@ -20,6 +20,7 @@ from . import encoding, reports
 from .metrics import PHASES
 from .request import Header, Reply, Request
 from .uploads import read_with_models
+from .usage import Subject
 
 _TIMING_KEYS = tuple(f"{phase}_us" for phase in PHASES)
 _SERVER_TIMING = ", ".join(f"{phase};dur=%.6f" for phase in PHASES).encode()
@@ -27,20 +28,20 @@ _LAST_NULLS = b"\xc0\xa6timing\xc0"  # in msgpack: in place of the kernels, and 
 
 
 async def call_operator(request: Request, op: str) -> Reply:
-    request.target = find_operator(op).name
+    request.subject = Subject("operator", find_operator(op).name)
     return await _answer(request, partial(requests.read_call, op))
 
 
 async def run_program(request: Request) -> Reply:
+    request.subject = Subject("program")
     return await _answer(request, partial(requests.read_run, request.service.settings))
 
 
 async def run_model(request: Request, name: str) -> Reply:
-    if name.startswith(wire.CONSTANT_PREFIX):
-        # Found later, since the retry of a write is answered even if its program has been evicted.
-        request.target = "upload"
-    else:
-        request.target = request.service.engine.model(name)["name"]
+    # An upload is found later, since the retry of a write is answered even after an eviction.
+    if not name.startswith(wire.CONSTANT_PREFIX):
+        request.service.engine.model(name)
+    request.subject = Subject("model", name[:128])
     return await _answer(request, partial(requests.read_model_run, name))
 
 
@@ -99,6 +100,6 @@ def close_timing(
         perf_counter_ns() - executed,
     )
     request.phases = phases = (*parts, sum(parts))
-    request.batch_size = result.batch_size
+    request.batch_size, request.kernels = result.batch_size, result.kernels
     timing = {key: phase / 1e3 for key, phase in zip(_TIMING_KEYS, phases, strict=True)}
     return timing, (b"server-timing", _SERVER_TIMING % tuple([phase / 1e6 for phase in phases]))

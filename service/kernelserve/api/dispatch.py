@@ -28,7 +28,7 @@ class WrongMethod(ServiceError):
 
 class Dispatcher:
     def __init__(self, router: APIRouter, pages: ASGIApp) -> None:
-        """`pages` serves the OpenAPI document, its page and the page's assets."""
+        """`pages` serves the OpenAPI document and its page's assets."""
         self._pages = pages
         self._routes = defaultdict[str, list[APIRoute]](list)
         for route in router.routes:

@@ -74,6 +74,9 @@ class Metrics(Collector):
     def render(self) -> bytes:
         return prometheus.generate_latest(self._registry)
 
+    def resident_bytes(self) -> int:
+        return int(self._registry.get_sample_value("process_resident_memory_bytes") or 0)
+
     def collect(self) -> Iterator[Metric]:
         yield from self._recorded()
         yield from self._current()
@@ -105,7 +108,7 @@ class Metrics(Collector):
         engine = self._engine
         cache, store = engine.cache_stats(), engine.store_stats()
         gauges: dict[str, tuple[str, float]] = {
-            "queue_depth": ("Requests waiting for the compute thread", engine.queue_depth),
+            "queue_depth": ("Requests waiting for a lane or a variable", engine.queue_depth),
             "requests_in_flight": ("Requests being served, this one included", self._active()),
             "in_flight_bytes": ("Bodies and replies held", self._in_flight.total),
             "cache_entries": ("Plans in the cache", cache["entries"]),

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import re
 from collections.abc import Iterator
 from typing import Any, Literal
@@ -11,15 +10,26 @@ from fastapi import FastAPI
 from fastapi.openapi.utils import get_openapi
 
 from kernelserve.ops import OPERATORS
+from kernelserve.runtime.samples import sample_inputs
 
-from . import schemas
+from . import examples, schemas
 from .access import HEALTH_PATHS
-from .schemas import STRING, Schema, named
+from .schemas import Schema, named
 from .service import Service
 
 _Json = dict[str, Any]
 
-_LONGEST_EXAMPLE = 4096  # elements
+# The page's sections, in order.
+_TAGS = {
+    "Models": "Those that are served, and how to bring another",
+    "Programs and operators": "Many steps in one call, or one",
+    "Managing models": "Describe, drop and reload",
+    "Tensors": "Constants and variables that stay on the server",
+    "Server": "Health, metrics and the plan cache",
+    "Open Inference Protocol": "For KServe and Triton clients",
+    "Every operator": "Each with its inputs, its attributes and an example",
+}
+OPEN_TAGS = list(_TAGS)[:2]
 _FOR_EACH = "x-for-each"
 
 
@@ -30,14 +40,14 @@ def described(
     example: object = None,
     *,
     reply: Schema | None = None,
-    query: dict[str, str] | None = None,
+    query: dict[str, Schema] | None = None,
     or_file: bool = False,
     for_each: Literal["operator", "model"] | None = None,
     **options: Any,
 ) -> _Json:
     """The keywords of FastAPI's decorator, for a route that reads its own body.
 
-    `query` has an example of each parameter. `for_each` lists the route under each such name.
+    `query` has each parameter's schema. `for_each` lists the route under each such name.
     """
     extra = _request_body(body, example) if body else {}
     if or_file:
@@ -45,8 +55,7 @@ def described(
         extra["requestBody"]["content"]["application/octet-stream"] = file
     if query:
         extra["parameters"] = [
-            {"name": name, "in": "query", "schema": STRING, "examples": shown_as(value)}
-            for name, value in query.items()
+            {"name": name, "in": "query", "schema": schema} for name, schema in query.items()
         ]
     if for_each:
         extra[_FOR_EACH] = for_each
@@ -76,6 +85,7 @@ def document(api: FastAPI, service: Service) -> _Json:
             for path, each in _expanded(pattern, operation, service):
                 paths.setdefault(path, {})[method] = _placed(each, method, path)
     return declared | {
+        "tags": [{"name": name, "description": text} for name, text in _TAGS.items()],
         "paths": paths,
         "components": {
             "schemas": schemas.COMPONENTS,
@@ -88,14 +98,17 @@ def document(api: FastAPI, service: Service) -> _Json:
 def _expanded(path: str, operation: _Json, service: Service) -> Iterator[tuple[str, _Json]]:
     match operation.pop(_FOR_EACH, None):
         case "operator":
+            yield path, operation
             variants = {
-                name: _request_body(schemas.call(each), each.example) | {"description": each.doc}
+                name: _request_body(schemas.call(each), each.example)
+                | {"description": each.doc, "tags": ["Every operator"]}
                 for name, each in OPERATORS.items()
             }
         case "model":
             variants = {
-                name: _request_body(named("ModelRun"), _zeros(model))
-                for name, model in service.models.items()
+                name: _request_body(named("ModelRun"), examples.model_run(sample_inputs(model)))
+                | {"summary": f"Run it on {', '.join(model.content.inputs)}"}
+                for name, model in service.engine.repository.served.items()
             }
         case _:
             yield path, operation
@@ -103,7 +116,7 @@ def _expanded(path: str, operation: _Json, service: Service) -> Iterator[tuple[s
     for name, fields in variants.items():
         yield (
             path.partition("{")[0] + name,
-            operation | fields | {"summary": name, "parameters": []},
+            operation | {"summary": name, "parameters": []} | fields,
         )
 
 
@@ -127,16 +140,3 @@ def _request_body(schema: Schema, example: object) -> _Json:
 
 def _response(description: str, schema: Schema) -> _Json:
     return {"description": description, "content": {"application/json": {"schema": schema}}}
-
-
-def _zeros(model: _Json) -> _Json | None:
-    """A request for the model, with each named dimension as 1."""
-    inputs = {}
-    for name, declared in model["inputs"].items():
-        if declared["shape"] is None:
-            return None
-        shape = [size if isinstance(size, int) and size >= 0 else 1 for size in declared["shape"]]
-        if math.prod(shape) > _LONGEST_EXAMPLE:
-            return None
-        inputs[name] = {"dtype": declared["dtype"], "shape": shape, "data": [0] * math.prod(shape)}
-    return {"inputs": inputs}

@@ -17,7 +17,7 @@ from starlette.types import Receive, Scope
 
 from kernelserve import wire
 from kernelserve.errors import ServiceError
-from kernelserve.messages import Caller, Extent
+from kernelserve.messages import Caller, Extent, Reports
 
 from . import encoding
 from .bodies import read_body
@@ -25,6 +25,7 @@ from .encoding import MSGPACK, Body
 from .extensions import CALLER_GONE, RECEIVE_INTO
 from .in_flight import Share
 from .service import Service
+from .usage import Subject
 
 T = TypeVar("T")
 Header = tuple[bytes, bytes]
@@ -47,13 +48,14 @@ class Reply:
 
 
 class Request(HTTPConnection):
-    # What the logs and metrics will say. Labels never come from the caller, so they stay few.
+    # What the logs and metrics will say.
     route = "other"
-    target = ""  # the operator or model
+    subject: Subject | None = None
     status = 0
     error: ServiceError | None = None
     phases: tuple[int, ...] = ()  # nanoseconds, as `started` and `received` are
     batch_size = 0
+    kernels: Reports | None = None
 
     received = 0
     _fingerprint = ""

@@ -21,17 +21,30 @@ from kernelserve.errors import ServiceError
 from kernelserve.formats import requests
 from kernelserve.ops import OPERATORS, describe, find_operator
 
-from . import compute, encoding, examples, metrics, openapi, uploads, v2, v2_models, v2_repository
+from . import (
+    compute,
+    encoding,
+    examples,
+    metrics,
+    openapi,
+    pages,
+    uploads,
+    v2,
+    v2_models,
+    v2_repository,
+    v2_statistics,
+)
 from .openapi import described, shown_as
 from .request import Reply, Request
-from .schemas import named
+from .schemas import OPTIONS, STRING, named
 from .service import Service
 from .v2_models import VERSION
 
 router = APIRouter()
 
-_operators = partial(described, "Operators")
-_programs = partial(described, "Programs and models")
+_models = partial(described, "Models")
+_calls = partial(described, "Programs and operators")
+_managing = partial(described, "Managing models")
 _tensors = partial(described, "Tensors")
 _inference = partial(described, "Open Inference Protocol")
 _server = partial(described, "Server")
@@ -53,6 +66,7 @@ def build_api(service: Service) -> FastAPI:
         version=__version__,
         description="Any /v1 body shown here as JSON may also be sent as msgpack.",
         static_url="/docs/assets",
+        docs_url=None,
         redoc_url=None,
         redirect_slashes=False,
     )
@@ -61,61 +75,70 @@ def build_api(service: Service) -> FastAPI:
     return api
 
 
-@router.post("/v1/ops/{op}", **_operators("Call an operator", reply=_RESULT, for_each="operator"))
-async def _call_operator(request: Request, op: str) -> Reply:
-    return await compute.call_operator(request, op)
+@router.post("/v1/models/{name}", **_models("Run a model", reply=_RESULT, for_each="model"))
+async def _run_model(request: Request, name: str) -> Reply:
+    return await compute.run_model(request, name)
 
 
-@router.get("/v1/ops", **_operators("Every operator's inputs, attributes and outputs"))
-async def _list_operators(request: Request) -> Reply:
-    return request.reply({"ops": {name: describe(each) for name, each in OPERATORS.items()}})
-
-
-@router.get("/v1/ops/{op}", **_operators("One operator's inputs, attributes and outputs"))
-async def _describe_operator(request: Request, op: _OperatorName) -> Reply:
-    return request.reply(describe(find_operator(op)))
-
-
-@router.post("/v1/run", **_programs("Run a program", named("Run"), examples.PROGRAM, reply=_RESULT))
-async def _run_program(request: Request) -> Reply:
-    return await compute.run_program(request)
+@router.get("/v1/models", **_models("The loaded models"))
+async def _list_models(request: Request) -> Reply:
+    return request.reply({"models": list(request.service.models.values())})
 
 
 @router.post(
     "/v1/models",
-    **_programs("Store an ONNX file or a program", named("Upload"), examples.PROGRAM, or_file=True),
+    **_models(
+        "Store an ONNX file or a program",
+        named("Upload"),
+        examples.PROGRAM,
+        query=OPTIONS,
+        or_file=True,
+    ),
 )
 async def _upload_model(request: Request) -> Reply:
     return await uploads.upload_model(request)
 
 
-@router.get("/v1/models/{name}", **_programs("A model's inputs and outputs"))
+@router.post("/v1/run", **_calls("Run a program", named("Run"), examples.PROGRAM, reply=_RESULT))
+async def _run_program(request: Request) -> Reply:
+    return await compute.run_program(request)
+
+
+@router.post(
+    "/v1/ops/{op}",
+    **_calls("Call an operator", named("Call"), examples.CALL, reply=_RESULT, for_each="operator"),
+)
+async def _call_operator(request: Request, op: _OperatorName) -> Reply:
+    return await compute.call_operator(request, op)
+
+
+@router.get("/v1/ops/{op}", **_calls("One operator's inputs, attributes and outputs"))
+async def _describe_operator(request: Request, op: _OperatorName) -> Reply:
+    return request.reply(describe(find_operator(op)))
+
+
+@router.get("/v1/ops", **_calls("Every operator's inputs, attributes and outputs"))
+async def _list_operators(request: Request) -> Reply:
+    return request.reply({"ops": {name: describe(each) for name, each in OPERATORS.items()}})
+
+
+@router.get("/v1/models/{name}", **_managing("A model's inputs and outputs"))
 async def _describe_model(request: Request, name: _UploadName) -> Reply:
     return request.reply(request.service.engine.model(name))
 
 
-@router.delete("/v1/models/{name}", **_programs("Drop an uploaded model"))
+@router.delete("/v1/models/{name}", **_managing("Drop an uploaded model"))
 async def _delete_model(request: Request, name: _UploadName) -> Reply:
     request.service.engine.delete_model(name)
     return request.reply({"deleted": name})
 
 
-@router.post("/v1/models/{name}", **_programs("Run a model", reply=_RESULT, for_each="model"))
-async def _run_model(request: Request, name: str) -> Reply:
-    return await compute.run_model(request, name)
-
-
-@router.get("/v1/models", **_programs("The loaded models"))
-async def _list_models(request: Request) -> Reply:
-    return request.reply({"models": list(request.service.models.values())})
-
-
-@router.post("/v1/reload", **_programs("Read --models again"))
+@router.post("/v1/reload", **_managing("Read --models again"))
 async def _reload(request: Request) -> Reply:
     return request.reply(await request.service.engine.repository.reload())
 
 
-@router.get("/v1/tensors", **_tensors("The resident tensors", query={"name": "example"}))
+@router.get("/v1/tensors", **_tensors("The resident tensors", query={"name": STRING}))
 async def _list_tensors(request: Request) -> Reply:
     name = request.query_params.get("name") or None
     return request.reply({"tensors": request.service.engine.tensors(name)})
@@ -221,6 +244,16 @@ async def _metrics(request: Request) -> Reply:
     return Reply(metrics.CONTENT_TYPE, [request.service.metrics.render()])
 
 
+@router.get("/", include_in_schema=False, response_model=None)
+async def _status_page(request: Request) -> Reply:
+    return await pages.status(request)
+
+
+@router.get("/docs", include_in_schema=False, response_model=None)
+async def _docs_page(request: Request) -> Reply:
+    return pages.docs()
+
+
 @router.get("/healthz", **_server("Liveness"))
 @router.get("/v2/health/live", **_inference("Liveness"))
 async def _live(request: Request) -> Reply:
@@ -236,8 +269,16 @@ async def _ready(request: Request) -> Reply:
 
 @router.get("/v2", **_inference("Server metadata"))
 async def _server_metadata(request: Request) -> Reply:
-    extensions = ["binary_tensor_data", "model_configuration", "model_repository", "parameters"]
-    return request.reply({"name": "kernelserve", "version": __version__, "extensions": extensions})
+    return request.reply(
+        {"name": "kernelserve", "version": __version__, "extensions": v2.EXTENSIONS}
+    )
+
+
+@router.get("/v2/models/stats", **_inference("Every model's statistics"))
+async def _all_statistics(request: Request) -> Reply:
+    if "stats" in request.service.models:  # the path is also that of this model's metadata
+        return request.reply(v2_models.metadata(request.service, "stats", ""))
+    return request.reply(v2_statistics.of_all(request.service))
 
 
 @router.post(
@@ -292,6 +333,11 @@ async def _model_metadata(request: Request, name: str, version: str) -> Reply:
 @_model_route("GET", "/config", **_inference("Model configuration"))
 async def _model_config(request: Request, name: str, version: str) -> Reply:
     return request.reply(v2_models.config(request.service, name, version))
+
+
+@_model_route("GET", "/stats", **_inference("Model statistics"))
+async def _model_statistics(request: Request, name: str, version: str) -> Reply:
+    return request.reply(v2_statistics.of_one(request.service, name, version))
 
 
 @_model_route("GET", "/ready", **_inference("Model readiness"))

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import json
-from typing import Any
+from typing import Any, get_args
 
+from kernelserve.formats.options import Precision
 from kernelserve.formats.program import Program
 from kernelserve.ir.operator import Operator
 from kernelserve.ir.schema import Attr, Input
@@ -68,6 +69,10 @@ _V2_TENSOR = {
     "data": _ELEMENTS,
     "parameters": {"type": "object"},
 }
+OPTIONS: dict[str, Schema] = {
+    "precision": STRING | {"enum": list(get_args(Precision))},
+    "skip_padding": STRING | {"description": "The name of a [batch, length] mask input"},
+}
 _UPLOAD = _either(named("Program"), named("OnnxFiles"))
 _ANY_CALL = {"profile": {"type": "boolean"}, "models": _list(_UPLOAD)}
 _TIMING = record({f"{phase}_us": _NUMBER for phase in PHASES}, "total_us")
@@ -89,7 +94,8 @@ def _program_schemas() -> dict[str, Schema]:
     program = json.loads(json.dumps(program), object_hook=unmark)
     parts = program.pop("$defs")
     run = program | {"title": "Run", "properties": program["properties"] | _ANY_CALL}
-    return {**parts, "Program": program, "Run": run}
+    stored = program | {"properties": program["properties"] | OPTIONS}
+    return {**parts, "Program": stored, "Run": run}
 
 
 COMPONENTS: dict[str, Schema] = {
@@ -104,10 +110,21 @@ COMPONENTS: dict[str, Schema] = {
     | {"description": "Some rows of a tensor with `height` rows. Duplicates add up."},
     "Value": _either(*_DENSE, named("Sparse")),
     **_program_schemas(),
+    "Call": _closed(
+        {
+            "inputs": _map(_either(named("Value"), _list(named("Value")))),
+            "attrs": {"type": "object"},
+            "outputs": _list(STRING),
+            "profile": _ANY_CALL["profile"],
+        },
+        "inputs",
+    ),
     "ModelRun": _closed(
         {"inputs": _map(named("Value")), "outputs": _list(STRING), **_ANY_CALL}, "inputs"
     ),
-    "OnnxFiles": _closed({"onnx": named("Tensor"), "external_data": _map(named("Tensor"))}, "onnx")
+    "OnnxFiles": _closed(
+        {"onnx": named("Tensor"), "external_data": _map(named("Tensor")), **OPTIONS}, "onnx"
+    )
     | {"description": "An ONNX file and its external data, each as a uint8 tensor or as binary"},
     "Upload": _UPLOAD,
     "Warmup": _closed({"plans": _list({"type": "object"})}, "plans"),

@@ -10,6 +10,7 @@ from kernelserve.runtime.engine import Engine
 
 from .in_flight import InFlight
 from .metrics import Metrics
+from .usage import Usage
 
 
 class Phase(enum.Enum):
@@ -27,6 +28,7 @@ class Service:
         self.active = 0  # requests that have been let in and not yet answered
         self.in_flight = InFlight(self.settings.max_in_flight_bytes)
         self.metrics = Metrics(engine, self.in_flight, lambda: self.active)
+        self.usage = Usage()
 
     @property
     def models(self) -> dict[str, dict[str, Any]]:

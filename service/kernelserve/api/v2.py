@@ -22,7 +22,17 @@ from . import encoding
 from .compute import close_timing, finish_json
 from .encoding import JSON, Body
 from .request import Reply, Request
+from .usage import Subject
 from .v2_models import DATATYPES, find_model, version_of
+
+EXTENSIONS = [
+    "binary_tensor_data",
+    "model_configuration",
+    "model_repository",
+    "parameters",
+    "schedule_policy",
+    "statistics",
+]
 
 _HEADER_LENGTH = b"inference-header-content-length"
 # The request parameters of Triton and of MLServer. Every other one is an attribute.
@@ -48,7 +58,7 @@ class ReplyOptions:
 
 async def infer(request: Request, name: str, version: str) -> Reply:
     model = find_model(request.service, name, version)
-    request.target = "upload" if name.startswith(wire.CONSTANT_PREFIX) else name
+    request.subject = Subject("model" if model else "operator", name)
     # Clients label this body JSON, octet-stream or nothing at all, so the label is ignored.
     header, binary = _split(await request.body(), request.raw_headers.get(_HEADER_LENGTH))
 

@@ -126,6 +126,7 @@ class Execution(Job[Result]):
             else:
                 result.kernels = reports.stretched(result.kernels, compute_us)
                 result.prepare_us, result.compute_us = packing_us, compute_us
+                result.batch_size = min(result.batch_size, len(running))  # a call's rows are one
         return [ended[job] for job, _ in jobs]
 
     def _parts(self) -> Sequence[Part]:

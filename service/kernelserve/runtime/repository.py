@@ -72,7 +72,16 @@ class Repository:
 
     @property
     def failing(self) -> int:
-        return sum(entry.problem is not None for entry in self._entries.values())
+        return len(self.problems)
+
+    @property
+    def problems(self) -> dict[str, str]:
+        """Why each name that failed its last load did."""
+        return {name: each.problem for name, each in list(self._entries.items()) if each.problem}
+
+    @property
+    def served(self) -> Mapping[str, Model]:
+        return self._registry.served
 
     def close(self) -> None:
         """A reload that is under way starts on no other model."""
