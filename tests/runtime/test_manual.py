@@ -1,4 +1,4 @@
-"""The snippets in the pages about programs and training run as they are printed."""
+"""The snippets in the pages about programs, training and the protocols run as they are printed."""
 
 import re
 import subprocess
@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
+import served_models
 from harness import serve
 
 DOCS = Path(__file__).parents[2] / "docs"
@@ -17,6 +18,11 @@ def snippets(page, language):
     found = re.findall(rf"```{language}\n(.*?)```", (DOCS / page).read_text(), re.DOTALL)
     assert found
     return found
+
+
+def run_shell(page, server):
+    script = "\n".join(snippets(page, "sh")).replace("http://127.0.0.1:8000", server.url)
+    return subprocess.check_output(["sh", "-ec", script], text=True)
 
 
 @pytest.fixture
@@ -42,10 +48,21 @@ def test_programs_page(server, run_python):
     save_file(weights, dense / "weights.safetensors")
 
     with serve("--models", "models") as restarted:
-        script = "\n".join(snippets("programs.md", "sh"))
-        script = script.replace("http://127.0.0.1:8000", restarted.url)
-        printed = subprocess.check_output(["sh", "-ec", script], text=True)
+        printed = run_shell("programs.md", restarted)
     assert all(text in printed for text in ("[-7.0]", '"dense"', '"probabilities"'))
+
+
+def test_protocol_page(server, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    served_models.save(served_models.encoder(), tmp_path / "model.onnx")
+    printed = run_shell("protocol.md", server)
+    assert "[11.0,22.0,13.0,24.0]" in printed and '"precision":"int8"' in printed
+
+
+def test_open_inference_page(server):
+    (code,) = snippets("open-inference.md", "python")
+    exec(code.replace(":8000", f":{server.port}"), names := {})
+    assert names["result"].as_numpy("out").shape == (8, 768)
 
 
 def test_training_page(run_python):
