@@ -45,6 +45,9 @@ def folder(tmp_path_factory):
         z = Relu(none)
     }"""
     served_models.save(parse(text, kernel=np.ones((1, 3, 200, 200), "f4")), models / "image.onnx")
+    masked = parse("(int64[batch, seq] mask) => (int64[batch, seq] y) { y = Neg(mask) }")
+    served_models.save(masked, models / "masked" / "model.onnx")
+    (models / "masked" / "model.json").write_text('{"format_version": 2, "skip_padding": "mask"}')
     odd = Program()
     odd.output(y=odd.input(ODD_NAME, "float32", ["<i>n</i>"]) + odd.input("x", "float32", [40]))
     odd.save(models / "odd")
@@ -59,9 +62,10 @@ def locked(folder):
 
 def test_each_models_command_runs_as_it_is_shown(locked, tmp_path):
     text = page(locked, BEARER)
-    encoder, image, odd = (outputs(each, tmp_path) for each in commands(text))
+    encoder, image, masked, odd = (outputs(each, tmp_path) for each in commands(text))
     assert encoder["hidden"]["data"] == served_models.encoded([[0]]).ravel().tolist()
     assert image["y"]["shape"] == [1, 1, 7, 7]  # at the first side that the kernel fits: 224
+    assert masked["y"]["data"] == [-1] and "skip_padding: mask" in text
     assert odd["y"]["data"] == [2] * 40
     assert "sesame" not in text and not list(tmp_path.iterdir())
 

@@ -104,7 +104,7 @@ def _slow_here(info: Mapping[str, object]) -> Iterator[str]:
 def _memory(service: Service) -> list[_Gauge]:
     settings, engine, in_flight = service.settings, service.engine, service.in_flight
     cache, store = engine.cache_stats(), engine.store_stats()
-    tensors = f"{store['constants']} constants, {store['variables']} variables"
+    tensors = f"constants: {store['constants']}, variables: {store['variables']}"
     contents = {model.content for model in engine.repository.served.values()}
     weights, total = sum(each.weight_bytes for each in contents), settings.max_memory or 0
     return [

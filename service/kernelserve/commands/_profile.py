@@ -46,7 +46,7 @@ def as_text(profile: dict[str, Any]) -> str:
         return [f"{entry['compute_us']:9.1f}", f"{entry['compute_us'] / total:6.1%}"]
 
     by_layer = [
-        [*timed(each), each["op"], " ".join(map(_shape, each["shapes"])), _shown(each["name"])]
+        [*timed(each), each["op"], ", ".join(map(_shape, each["shapes"])), _shown(each["name"])]
         for each in layers
     ]
     by_operator = [
