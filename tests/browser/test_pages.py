@@ -42,6 +42,7 @@ def page(browser, server):
     """It gives the key as a password. It must ask no other server, and meet no error."""
     asked, errors = [], []
     with browser.new_context(http_credentials={"username": "", "password": KEY}) as context:
+        context.set_default_timeout(PATIENCE * 1000)
         opened = context.new_page()
         opened.on("request", lambda request: asked.append(request.url))
         opened.on("console", lambda line: line.type == "error" and errors.append(line.text))
