@@ -8,6 +8,7 @@ import numpy as np
 from benchmarks.cases import Arrays
 
 LEARNING_RATE = 1e-4
+HEADS = 8
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,18 @@ def language_model(
     return weights, {"ids": text[:-1], "labels": text[1:]}
 
 
+def transformer_block(
+    rng: np.random.Generator, batch: int, length: int, width: int
+) -> tuple[Arrays, Arrays]:
+    """Causal, with LayerNorm first and GELU. The loss is a mean square."""
+    shapes = dict.fromkeys(("query", "key", "value", "out"), (width, width))
+    shapes |= {"up": (width, 4 * width), "down": (4 * width, width)}
+    weights = _weights(rng, **shapes, **{f"{name}_bias": n[1:] for name, n in shapes.items()})
+    for name in "first_norm", "second_norm":
+        weights[name], weights[f"{name}_bias"] = np.ones(width, "f4"), np.zeros(width, "f4")
+    return weights, {"x": rng.standard_normal((batch, length, width), np.float32)}
+
+
 WORKLOADS = [
     Workload(
         f"LSTM language model, batch 32, 35 steps, width 256, {words:,} words",
@@ -58,4 +71,12 @@ WORKLOADS = [
         goal=1,
     )
     for words in (1000, 10_000)
+] + [
+    Workload(
+        f"Transformer block, batch {batch}, length {length}, width {width}",
+        transformer_block,
+        {"batch": batch, "length": length, "width": width},
+        goal=1.1,
+    )
+    for batch, length, width in [(8, 128, 256), (2, 1024, 512)]
 ]

@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from benchmarks.timing import Timed, stopwatch
 from benchmarks.worker import Variants
-from benchmarks.workloads import LEARNING_RATE, Workload
+from benchmarks.workloads import HEADS, LEARNING_RATE, Workload
 
 Tensors = dict[str, torch.Tensor]
 Job = tuple[Workload, int]  # with the number of threads
@@ -25,6 +25,24 @@ def language_model(
     hidden, *_ = torch.lstm(x, (state, state), layer, True, 1, 0.0, True, False, False)
     logits = functional.linear(hidden, weights["head"], weights["head_bias"])
     return functional.cross_entropy(logits.flatten(0, 1), labels.flatten())
+
+
+def transformer_block(weights: Tensors, x: torch.Tensor) -> torch.Tensor:
+    def linear(x: torch.Tensor, name: str) -> torch.Tensor:
+        return functional.linear(x, weights[name], weights[f"{name}_bias"])
+
+    def norm(x: torch.Tensor, name: str) -> torch.Tensor:
+        return functional.layer_norm(x, x.shape[-1:], weights[name], weights[f"{name}_bias"])
+
+    normal = norm(x, "first_norm")
+    heads = (
+        linear(normal, name).unflatten(-1, (HEADS, -1)).transpose(1, 2)
+        for name in ("query", "key", "value")
+    )
+    attended = functional.scaled_dot_product_attention(*heads, is_causal=True)
+    x = x + linear(attended.transpose(1, 2).flatten(2), "out")
+    x = x + linear(functional.gelu(linear(norm(x, "second_norm"), "up")), "down")
+    return (x * x).mean()
 
 
 def variants(job: Job) -> Variants:

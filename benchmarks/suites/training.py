@@ -14,7 +14,7 @@ from benchmarks.server import Server
 from benchmarks.suites.kernels import PYTORCH_TUNING
 from benchmarks.timing import stopwatch
 from benchmarks.worker import Worker
-from benchmarks.workloads import LEARNING_RATE, WORKLOADS, Workload
+from benchmarks.workloads import HEADS, LEARNING_RATE, WORKLOADS, Workload
 from kernelserve_client import Program, Symbol, Variable
 
 STEPS, TOLERANCE = 4, 1e-4
@@ -35,6 +35,24 @@ def language_model(p: Program, weights: dict[str, Variable], ids: Symbol, labels
     hidden = p.lstm(x, weights["weight_x"], weights["weight_h"], weights["bias"]).hidden
     logits = p.matmul(hidden, weights["head"], weights["head_bias"])
     return p.reduce_mean(p.softmax_cross_entropy(logits, labels))
+
+
+def transformer_block(p: Program, weights: dict[str, Variable], x: Symbol) -> Symbol:
+    def linear(x: Symbol, name: str) -> Symbol:
+        return x @ weights[name] + weights[f"{name}_bias"]
+
+    def norm(x: Symbol, name: str) -> Symbol:
+        return p.layer_norm(x, weights[name], weights[f"{name}_bias"])
+
+    normal, swap = norm(x, "first_norm"), partial(p.transpose, axes=[0, 2, 1, 3])
+    heads = (
+        swap(p.reshape(linear(normal, name), shape=["rows", "columns", HEADS, -1]))
+        for name in ("query", "key", "value")
+    )
+    attended = swap(p.attention(*heads, is_causal=True))
+    x = x + linear(p.reshape(attended, shape=["rows", "columns", -1]), "out")
+    x = x + linear(p.gelu(linear(norm(x, "second_norm"), "up")), "down")
+    return p.reduce_mean(x * x)
 
 
 def run(bench: Bench) -> Section | None:
@@ -91,7 +109,7 @@ def _step(server: Server, workload: Workload) -> Callable[[], float]:
     arrays, batch = workload.arrays()
     ks, p = server.client, Program()
     weights = {name: ks.variable(f"{name}-{uuid.uuid4().hex}", x) for name, x in arrays.items()}
-    inputs = {name: p.input(name, array.dtype, array.shape) for name, array in batch.items()}
+    inputs = {k: p.input(k, x.dtype, ["rows", "columns", *x.shape[2:]]) for k, x in batch.items()}
     loss = globals()[workload.network.__name__](p, weights, **inputs)
     for weight, grad in zip(weights.values(), p.gradients(loss, weights.values()), strict=True):
         p.adam(weight, grad, learning_rate=LEARNING_RATE)

@@ -105,16 +105,16 @@ def normals(rng, shapes):
     return {name: np.asarray(rng.standard_normal(n), np.float32) for name, n in shapes.items()}
 
 
-def assert_gradients(found, loss, values):
+def assert_gradients(found, loss, values, tolerance=1e-4):
     wanted = torch.autograd.grad(loss, list(values.values()), materialize_grads=True)
     largest = max(each.abs().max().item() for each in wanted)
     for name, want in zip(values, wanted, strict=True):
         if isinstance(got := found[f"grad_{name}"], SparseRows):
             rows, got = got, np.zeros(want.shape)
-            np.add.at(got, rows.rows, rows.values)
+            np.add.at(got, rows.rows, rows.values.astype(float))
         assert got.shape == want.shape, name
-        noise = 1e-4 * want.abs().max().item() + 1e-5 * largest
-        np.testing.assert_allclose(got, want, rtol=0, atol=noise, err_msg=name)
+        noise = tolerance * want.abs().max().item() + 1e-5 * largest
+        np.testing.assert_allclose(got.astype(float), want, rtol=0, atol=noise, err_msg=name)
 
 
 def return_gradients(p, loss, values):
@@ -159,6 +159,29 @@ def test_a_random_program_has_the_gradients_of_autograd_at_each_size(ks, seed):
         assert_gradients(found, loss, {name: run[name] for name in asked})
     for variable in variables.values():
         variable.delete()
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float64"])
+def test_gradients_keep_their_values_dtype(ks, dtype):
+    shapes = {"table": (9, 32), "w": (32, 32), "b": (32,), "x": (2, 6, 32)}
+    arrays = {
+        k: (x / 4).astype(dtype) for k, x in normals(np.random.default_rng(0), shapes).items()
+    }
+    p, values = Program(), leaves({name: x.astype(float) for name, x in arrays.items()})
+    table, w, b, x = (ours := {k: p.input(k, dtype, n) for k, n in shapes.items()}).values()
+    h = p.rms_norm(p.embedding(table, IDS) + x, b)
+    h = p.layer_norm(p.attention(h, x, p.matmul(h, w, b, activation="gelu"), is_causal=True), b)
+    return_gradients(p, p.reduce_mean(p.softmax_cross_entropy(h[0] @ w, IDS)), ours)
+    found = ks.run(p, arrays)
+
+    table, w, b, x = values.values()
+    h = functional.rms_norm(table[IDS] + x, (32,), b, 2**-23)
+    h = functional.scaled_dot_product_attention(h, x, functional.gelu(h @ w + b), is_causal=True)
+    loss = functional.cross_entropy(functional.layer_norm(h, (32,), b)[0] @ w, torch.tensor(IDS))
+    assert {found[f"grad_{name}"].dtype.name for name in "wbx"} == {dtype}
+    assert found.grad_table.values.dtype == dtype
+    # Some twenty roundings lie between the inputs and a gradient.
+    assert_gradients(found, loss, values, {"bfloat16": 2**-5, "float16": 2**-8}.get(dtype, 1e-4))
 
 
 # An encoder layer as exporters spell it. Its weights are large enough to give way to their packs.
@@ -234,6 +257,16 @@ def test_a_loss_reaches_a_models_inputs_and_the_values_inside_it(ks, inner):
     unpacking = [each for each in found.kernels if each.name.startswith("the weight of")]
     assert {each.impl for each in unpacking if each.op == "matmul"} == {"kernelserve:folded"}
     assert inner or "attention_grad" in {each.op for each in found.kernels}
+
+
+@pytest.mark.parametrize("precision", ["bfloat16", "int8"])
+def test_a_loss_passes_through_a_models_rounded_weights(ks, precision):
+    call = normals(np.random.default_rng(0), {"x": (2, 7, 64), "mask": (2, 1, 1, 7)})
+    p, values = Program(), leaves(call)
+    inputs = {name: p.input(name, "float32", x.shape) for name, x in call.items()}
+    y = p.run_model(load_layer(ks, precision=precision), inputs).y
+    return_gradients(p, p.reduce_sum(p.gelu(y)), inputs)
+    assert_gradients(ks.run(p, call), functional.gelu(layer(**values)["y"]).sum(), values, 0.1)
 
 
 def test_a_loss_reaches_the_variables_of_a_program_that_runs_as_a_step(ks):

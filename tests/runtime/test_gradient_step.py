@@ -1,4 +1,4 @@
-"""The `gradients` step, over plain HTTP. tests/graph has each rule against PyTorch."""
+"""The `gradients` step, over plain HTTP. tests/ops/test_rules_torch.py has each rule."""
 
 import numpy as np
 import pytest
@@ -110,6 +110,20 @@ def test_a_gradient_can_be_differentiated_again_but_not_without_end(server):
     assert ok(orders(4))["outputs"]["a4"] == pytest.approx(8)
     assert "operations" in refused(orders(16), 413, "too_large")["message"]
     assert "16 gradients steps" in refused(orders(17), 413, "too_large")["message"]
+
+
+def test_a_fully_masked_row_that_is_replaced_spoils_no_gradient(server):
+    inputs = {"x": X[:2], "mask": np.float32([[0], [-np.inf]]), "seen": [[1], [0]], "w": W}
+    steps = [
+        step("add", "scores", x="x", y="mask"),
+        step("softmax", "shares", x="scores"),
+        step("where", "kept", condition="seen", x="shares", y=0),
+        step("matmul", "y", x="kept", y="w"),
+        FORWARD[1],
+    ]
+    seen, masked = ok(run(server, inputs, [*steps, gradients("x")], ["a"]))["outputs"]["a"]
+    assert np.isfinite(seen).all() and seen.any()
+    assert_array_equal(masked, 0)
 
 
 def test_a_gradient_through_8_bits_is_refused(server):

@@ -47,8 +47,13 @@ def _lower_softmax(ctx: LoweringContext, *, log: bool = False) -> None:
 
 
 def _softmax_vjp(ctx: Backward) -> Gradients:
+    """A fully masked row is NaN. Once the program has replaced it, it spoils no gradient."""
+
+    def weighted(x: Term) -> Term:
+        return (x * ctx.out).only(x) if ctx.has_forward else x * ctx.out
+
     grad = term(ctx.grad)
-    return {"x": (grad - ctx.total(grad * ctx.out, [ctx.attr("axis")])) * ctx.out}
+    return {"x": weighted(grad - ctx.total(weighted(grad), [ctx.attr("axis")]))}
 
 
 def _log_softmax_vjp(ctx: Backward) -> Gradients:
