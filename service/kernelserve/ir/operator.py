@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, TypeAlias
+from typing import Any, TypeAlias
 
 from kernelserve.errors import ServiceError
 from kernelserve.wire import FLOAT_DTYPES
@@ -24,7 +24,7 @@ class Operator(Schema):
     lower: Callable[[Any], None]
     # Adds the nodes that take its outputs' gradients to its inputs. It takes a Backward.
     vjp: Callable[[Any], Mapping[str, Any]] | None = None
-    batching: Literal["rows", "sequences"] | None = None  # how calls merge along x's first axis
+    packs_sequences: bool = False  # whether a 2-D x's rows stay out of a lone call's key
 
     def output_types(
         self,

@@ -22,7 +22,7 @@ class Input:
     data: bool = True  # takes part in deciding the result's dtype
     sparse: bool = False  # may be sparse rows
     many: bool = False  # a list of values
-    weight: bool = False  # worth keeping resident; calls that share it can be merged
+    weight: bool = False  # worth keeping resident, and packing
     differentiable: bool = True
 
 

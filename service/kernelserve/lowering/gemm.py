@@ -9,7 +9,7 @@ from typing import NamedTuple
 from kernelserve import _native
 from kernelserve.ir.shapes import Concrete, broadcast, padded, strides_of
 
-from .blocks import Placement, cast, copy, sum_axes, sum_to
+from .blocks import Placement, cast, copy, sum_axes
 from .builder import PlanBuilder
 from .cost import ELEMENT_WORK, ROW_WORK
 from .formula import Expression, apply, evaluate, of
@@ -38,9 +38,6 @@ class Matrices(NamedTuple):
     @property
     def columns(self) -> int:
         return self.slot.shape[-2 if self.transposed else -1]
-
-    def flipped(self) -> Matrices:
-        return Matrices(self.slot, not self.transposed)
 
     def stacked(self) -> Matrices:
         """All the stored matrices as one tall one."""
@@ -179,30 +176,3 @@ def _cut(builder: PlanBuilder, slot: Slot, axis: int) -> Slot:
         Placement(last, whole * step, strides, whole * to_strides[0], to_strides[1:]),
     ]
     return copy(builder, [(slot, place) for place in places], slot.dtype, shape)
-
-
-def x_gradient(builder: PlanBuilder, x: Matrices, y: Matrices, grad: Slot, dtype: str) -> Slot:
-    """Of x·y with respect to x as it is stored."""
-    if x.transposed:
-        return _summed_product(builder, y, Matrices(grad, True), x.slot.shape, dtype)
-    return _summed_product(builder, Matrices(grad), y.flipped(), x.slot.shape, dtype)
-
-
-def y_gradient(builder: PlanBuilder, x: Matrices, y: Matrices, grad: Slot, dtype: str) -> Slot:
-    """Of x·y with respect to y as it is stored."""
-    grads = Matrices(grad)
-    if math.prod(y.batch) == 1 and not x.transposed:  # the product itself then sums over the batch
-        x, y, grads = x.stacked(), y.stacked(), grads.stacked()
-    if y.transposed:
-        return _summed_product(builder, grads.flipped(), x, y.slot.shape, dtype)
-    return _summed_product(builder, x.flipped(), grads, y.slot.shape, dtype)
-
-
-def _summed_product(
-    builder: PlanBuilder, a: Matrices, b: Matrices, target: Concrete, dtype: str
-) -> Slot:
-    shape = product_shape(a, b)
-    assert shape is not None
-    if math.prod(shape) == math.prod(target):
-        return multiply(builder, a, b, dtype)
-    return sum_to(builder, of(multiply(builder, a, b, "float32")), shape, target, dtype)

@@ -104,6 +104,6 @@ OPERATORS = (
                 "lengths": [2, 1],
             }
         },
-        batching="sequences",
+        packs_sequences=True,
     ),
 )

@@ -179,7 +179,7 @@ LSTM = Operator(
             "lengths": [2, 1],
         }
     },
-    batching="sequences",
+    packs_sequences=True,
 )
 
 _TAPED = Operator(

@@ -189,7 +189,6 @@ _MUL = Operator(
     vjp=mul_vjp,
     integers="computes",
     example={"inputs": _EXAMPLE},
-    batching="rows",
 )
 _MATMUL = Operator(
     name="matmul",
@@ -211,7 +210,6 @@ _MATMUL = Operator(
     vjp=matmul_vjp,
     integers="computes",
     example={"inputs": {**_EXAMPLE, "bias": [0, -8]}, "attrs": {"activation": "relu"}},
-    batching="rows",
 )
 
 OPERATORS = (_MUL, _MATMUL)

@@ -135,7 +135,7 @@ class Binding:
             step = self.step(operator, call.inputs, call.attrs, _own_names(operator, call.outputs))
         except ServiceError as error:
             raise error.within(call.op) from None
-        if operator.batching == "sequences":
+        if operator.packs_sequences:
             self._free_packed_steps(step)
         self.check_found()
         return self.lone(step)
