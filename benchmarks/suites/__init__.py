@@ -15,6 +15,7 @@ from benchmarks.suites import (
     models,
     overtaking,
     padding,
+    precision,
     ragged,
     regression,
     roundtrip,
@@ -37,6 +38,7 @@ SUITES: dict[str, Callable[[Bench], Section | None]] = {
     "memory": memory.run,
     "broadcast": broadcast.run,
     "bfloat16": bfloat16.run,
+    "precision": precision.run,
     "cold": cold.run,
 }
 CHARTED = "models", "callers", "padding", "roundtrip"

@@ -52,12 +52,13 @@ void bind_kernels(py::module_& module) {
   module.def(
       "product",
       [=](const FactorFields& x, const FactorFields& y, Index rows, Index depth, Index columns,
-          bool y_may_be_resident, Function activation, DType residual, DType out) {
-        return make_product({factor(x), factor(y), rows, depth, columns, y_may_be_resident},
-                            activation, residual, out);
+          bool y_may_be_resident, DType precision, Function activation, DType residual, DType out) {
+        return make_product(
+            {factor(x), factor(y), rows, depth, columns, y_may_be_resident, precision}, activation,
+            residual, out);
       },
-      "x"_a, "y"_a, "rows"_a, "depth"_a, "columns"_a, "y_may_be_resident"_a, "activation"_a,
-      "residual"_a, "out"_a);
+      "x"_a, "y"_a, "rows"_a, "depth"_a, "columns"_a, "y_may_be_resident"_a, "precision"_a,
+      "activation"_a, "residual"_a, "out"_a);
 }
 
 }  // namespace kernelserve

@@ -16,7 +16,7 @@ namespace kernelserve {
 namespace {
 
 using ShapeFields = std::tuple<SequenceLayout, std::optional<Index>, Index, Index, Index,
-                               std::vector<Index>, bool, DType, DType, DType>;
+                               std::vector<Index>, bool, DType, DType, DType, DType>;
 
 template <class Struct, class Fields>
 Struct from(const Fields& fields) {

@@ -47,13 +47,14 @@ void bind_windows(py::module_& module) {
   module.def(
       "convolution",
       [](Index images, Index groups, Index inputs, Index outputs, const WindowFields& window,
-         DType x, DType weight, Index transposed_taps, const EpilogueFields& epilogue) {
-        return make_convolution(
-            {images, groups, inputs, outputs, window_of(window), x, weight, transposed_taps},
-            from_fields<Epilogue>(epilogue));
+         DType x, DType weight, Index transposed_taps, DType precision,
+         const EpilogueFields& epilogue) {
+        return make_convolution({images, groups, inputs, outputs, window_of(window), x, weight,
+                                 transposed_taps, precision},
+                                from_fields<Epilogue>(epilogue));
       },
       "images"_a, "groups"_a, "inputs"_a, "outputs"_a, "window"_a, "x"_a, "weight"_a,
-      "transposed_taps"_a, "epilogue"_a);
+      "transposed_taps"_a, "precision"_a, "epilogue"_a);
   module.def("overlap_add", [](Index images, Index groups, Index channels,
                                const WindowFields& window, const EpilogueFields& epilogue) {
     return make_overlap_add(images, groups, channels, window_of(window),

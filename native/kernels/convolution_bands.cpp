@@ -92,7 +92,8 @@ class Banded final : public Kernel {
  public:
   Banded(const ConvolutionShape& shape, const Epilogue& epilogue)
       : shape_(shape), epilogue_(epilogue), images_(shape.images), slice_(choose_slice(shape)) {
-    const bool both_bfloat16 = shape.x == DType::bfloat16 && shape.weight == DType::bfloat16;
+    const bool both_bfloat16 = shape.precision == DType::bfloat16 ||
+                               (shape.x == DType::bfloat16 && shape.weight == DType::bfloat16);
     // On a few channels oneDNN's bfloat16 kernels are the slower, and on one, 3.13's can be wrong.
     const bool is_native = both_bfloat16 && shape.inputs >= 16 && has_native_bfloat16();
     computed_ = is_native ? DType::bfloat16 : DType::float32;

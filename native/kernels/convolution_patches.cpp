@@ -28,7 +28,8 @@ class Patched final : public Kernel {
         rows_(std::min(pixels_, Panels::kMostRows)),
         // Panels would take an 8-bit x for an integer product, whatever the weight is.
         panels_(is_byte(shape.x) && !is_integer(shape) ? DType::float32 : shape.x,
-                {filter_dtype(), {1, depth_}, shape.groups}, depth_, shape.outputs) {
+                {filter_dtype(), {1, depth_}, shape.groups, {0}, shape.precision}, depth_,
+                shape.outputs) {
     panels_.support(rows_);
     if (pixels_ % rows_ > 0) panels_.support(pixels_ % rows_);
     name_ = panels_.name(rows_);
@@ -121,7 +122,8 @@ class Patched final : public Kernel {
   Index pack_bytes() const { return panels_.pack_bytes() + channels() * sizeof(std::int32_t); }
 
   std::shared_ptr<Block> pack(const Arguments& arguments, bool only_kept) const {
-    const PackLayout key{kPatchedPack, is_integer(shape_), panels_.takes_as_is(DType::bfloat16)};
+    const PackLayout key{kPatchedPack, is_integer(shape_), panels_.takes_as_is(DType::bfloat16),
+                         static_cast<Index>(shape_.precision)};
     return packed_weight(shape_, arguments[kWeight], key, pack_bytes(), only_kept,
                          [&](char* to) { fill(arguments[kWeight].data, to); });
   }
@@ -307,6 +309,12 @@ const char* Patched::run_together(const std::vector<Member>& members) const {
 // Large weights gain more from our product's prefetching than copying out the patches costs. It
 // depends on the weight alone, so that every size of input can share a pack.
 bool prefers_patches(const ConvolutionShape& shape) {
+  // Only a product can give each pixel its own scale.
+  if (shape.precision == DType::int8) return true;
+  // Bands would be rounded again for each slice of a large weight.
+  if (shape.precision == DType::bfloat16) {
+    return shape.window.taps() == 1 && shape.outputs * depth_of(shape) > 64 * 1024;
+  }
   const bool is_plain = shape.x == DType::float32 && shape.weight == DType::float32 &&
                         shape.groups == 1 && shape.outputs >= 64;
   const bool copies_little = shape.window.taps() == shape.window.columns.kernel;

@@ -4,7 +4,6 @@
 #include <string_view>
 
 #include "core/threads.h"
-#include "loops/loops.h"
 
 namespace kernelserve {
 namespace {
@@ -43,35 +42,41 @@ bool loop_takes_all_rows() {
 
 Panels::Panels(DType rows_dtype, PanelSource source, Index depth, Index columns, Index width)
     : rows_dtype_(rows_dtype), source_(std::move(source)), depth_(depth), columns_(columns) {
-  const bool both_bfloat16 = rows_dtype == DType::bfloat16 && source_.dtype == DType::bfloat16;
-  computed_ = is_integer()                             ? DType::uint8
+  const bool both_bfloat16 = source_.precision == DType::bfloat16 ||
+                             (rows_dtype == DType::bfloat16 && source_.dtype == DType::bfloat16);
+  computed_ = is_integer() || quantizes()              ? DType::uint8
               : both_bfloat16 && has_native_bfloat16() ? DType::bfloat16
                                                        : DType::float32;
   // Without VNNI, neighbouring products are first added in 16 bits, where they can saturate.
   // A zero after every element leaves each product alone in its pair.
   spacing_ = is_integer() && !has_vnni() ? 2 : 1;
-  packed_depth_ = round_up(spacing_ * depth, depth_step(computed_));
 
   // Four AVX-512 vectors fill that kernel's registers; the AVX2 kernel works in blocks of 24.
   const bool inner_product = computed_ == DType::float32 && prefers_inner_product();
   count_ = ceil_div(columns, width > 0 ? width : inner_product ? 96 : 64);
   const Index even = columns < kVector ? columns : round_up(ceil_div(columns, count_), kVector);
   width_ = width > 0 ? width : even;
-  if (columns >= kVector && (inner_product || computed_ != DType::float32)) {
+  dot_loop_ = find_dot_loop();
+  const Index filled = quantizes() ? byte_depth() + Index{sizeof(RowScale)}
+                       : dot_loop_ ? byte_depth() / item_size(computed_)
+                                   : spacing_ * depth;
+  packed_depth_ = round_up(filled, depth_step(computed_));
+  if (columns >= kVector && !dot_loop_ && (inner_product || computed_ != DType::float32)) {
     try_blocked_layout(inner_product ? Method::inner_product : Method::packed_matmul);
   }
   if (!reorder_) {
     // oneDNN's other integer primitives pass their sums through a float, which loses digits.
-    method_ = is_integer() ? Method::integer_gemm : Method::plain_matmul;
+    method_ = in_bytes() ? Method::integer_gemm : Method::plain_matmul;
+    if (dot_loop_) method_ = Method::dot_loop;
     layout_ = panel_layout(method_, false);
   }
   if (computed_ == DType::float32 && columns >= kVector) find_strips();
 
   sums_offset_ = round_up(layout_.get_size(), kCacheLine);
-  panel_bytes_ = sums_offset_ + (is_integer() ? round_up(width_ * 4, kCacheLine) : 0);
+  panel_bytes_ = sums_offset_ + (in_bytes() + quantizes()) * round_up(width_ * 4, kCacheLine);
   pack_key_ = key(0);
-  pack_key_.insert(pack_key_.end(),
-                   {columns, source_.strides.row, source_.strides.column, source_.matrices});
+  pack_key_.insert(pack_key_.end(), {columns, source_.strides.row, source_.strides.column,
+                                     source_.matrices, quantizes()});
   pack_key_.insert(pack_key_.end(), source_.group_order.begin(), source_.group_order.end());
 }
 
@@ -106,6 +111,7 @@ Index Panels::rows_for_loop(Index rows) const {
 }
 
 std::string Panels::name(Index rows) const {
+  if (dot_loop_) return quantizes() ? "kernelserve:int8_product" : "kernelserve:bfloat16_product";
   const std::string loop = "kernelserve:row_product";
   const Index own = rows_for_loop(rows);
   if (own == rows && strip_ > 0) return loop;
@@ -126,7 +132,7 @@ dnnl::memory::desc Panels::panel_layout(Method method, bool any) const {
 dnnl::primitive_desc Panels::describe(Method method, Index rows,
                                       const dnnl::memory::desc& weights) const {
   const auto left = dense_matrix(rows, packed_depth_, computed_);
-  const auto tile = dense_matrix(rows, width_, is_integer() ? DType::int32 : DType::float32);
+  const auto tile = dense_matrix(rows, width_, in_bytes() ? DType::int32 : DType::float32);
   if (method == Method::inner_product) {
     return dnnl::inner_product_forward::primitive_desc(
         cpu_engine(), dnnl::prop_kind::forward_inference, left, weights, tile, own_scratchpad());
@@ -144,7 +150,7 @@ std::vector<Index> Panels::key(Index rows) const {
 }
 
 void Panels::add_primitive(Index rows) {
-  if (method_ == Method::integer_gemm) return;
+  if (method_ == Method::integer_gemm || dot_loop_) return;
   const PrimitivePtr primitive = Primitive::shared(key(rows), [&] {
     return Primitive(describe(method_, rows, layout_),
                      {DNNL_ARG_SRC, DNNL_ARG_WEIGHTS, DNNL_ARG_DST});
@@ -172,6 +178,13 @@ void Panels::support_up_to(Index rows, Index exactly) {
 
 void Panels::multiply(const char* staged, Index rows, const char* packed, float* tile,
                       char* scratchpad, int worker) const {
+  multiply_staged(staged, rows, packed, tile, scratchpad, worker);
+  if (quantizes()) rescale(staged, rows, packed, tile);
+}
+
+void Panels::multiply_staged(const char* staged, Index rows, const char* packed, float* tile,
+                             char* scratchpad, int worker) const {
+  if (dot_loop_) return dot_loop_({staged, row_bytes()}, rows, packed, byte_depth(), width_, tile);
   if (method_ == Method::integer_gemm) {
     const std::int32_t no_offset = 0;
     dnnl::error::wrap_c_api(

@@ -11,7 +11,7 @@
 #include "core/kernel.h"
 #include "core/onednn.h"
 #include "kernels/matrix.h"
-#include "loops/loops.h"
+#include "loops/byte_loops.h"
 
 namespace kernelserve {
 
@@ -22,6 +22,9 @@ struct PanelSource {
   Index matrices = 1;
   // With several groups, a panel takes as many columns from each: the LSTM's gates.
   std::vector<Index> group_order{0};
+  // stage() and pack() round float operands to this: to int8, or to bfloat16 if the CPU has
+  // instructions for it. Tiles still hold real values.
+  DType precision = DType::float32;
 };
 
 // The real values behind int8 operands.
@@ -50,6 +53,7 @@ class Panels {
 
   Index count() const { return count_; }
   Index width() const { return width_; }
+  // Whether the operands are given as integers.
   bool is_integer() const { return rows_dtype_ == DType::uint8 || rows_dtype_ == DType::int8; }
   // Of what multiplies this many rows.
   std::string name(Index rows) const;
@@ -58,7 +62,7 @@ class Panels {
   // The left-hand side must first be staged, unless it is dense, of this dtype and needs no
   // padding.
   bool takes_as_is(DType dtype) const {
-    return !is_integer() && dtype == computed_ && packed_depth_ == depth_;
+    return !in_bytes() && dtype == computed_ && packed_depth_ == depth_;
   }
   Index row_bytes() const { return packed_depth_ * item_size(computed_); }
   // `sums` gets each row's sum if the product is an integer one and it is not null.
@@ -93,7 +97,7 @@ class Panels {
                   Index out_stride) const;
 
  private:
-  enum class Method { plain_matmul, packed_matmul, inner_product, integer_gemm };
+  enum class Method { plain_matmul, packed_matmul, inner_product, integer_gemm, dot_loop };
 
   void try_blocked_layout(Method method);
   void find_strips();
@@ -104,16 +108,34 @@ class Panels {
   Index rows_for_loop(Index rows) const;
   void add_primitive(Index rows);
   void fill(const char* data, char* pack) const;
-  DType panel_dtype() const { return is_integer() ? DType::int8 : computed_; }
+  Index reorder_scratch_bytes() const;
+  void multiply_staged(const char* staged, Index rows, const char* packed, float* tile,
+                       char* scratchpad, int worker) const;
+  bool in_bytes() const { return computed_ == DType::uint8; }
+  DType panel_dtype() const { return in_bytes() ? DType::int8 : computed_; }
   Index groups() const { return static_cast<Index>(source_.group_order.size()); }
   // Calls body(first column in the source, first column in the panel, columns) for each group.
   void for_each_run(Index panel, const std::function<void(Index, Index, Index)>& body) const;
+
+  bool quantizes() const { return source_.precision == DType::int8 && !is_integer(); }
+  // Our loop for rounded factors. Null where oneDNN is to multiply them.
+  DotProduct find_dot_loop() const;
+  // Of a rounded row, with the zeros that pad it but without its scale.
+  Index byte_depth() const;
+  Index scales_offset() const { return sums_offset_ + round_up(width_ * 4, kCacheLine); }
+  void stage_bytes(Source from, Strides strides, Index rows, char* to) const;
+  // [byte_depth, width] floats to `bytes`, and their sums and scales to the panel `to`.
+  void quantize_panel(const float* weights, std::int8_t* bytes, char* to) const;
+  // [depth, width] bfloat16s to the layout of our loop.
+  void pair_panel(const std::uint16_t* weights, char* to) const;
+  void rescale(const char* staged, Index rows, const char* packed, float* tile) const;
 
   DType rows_dtype_, computed_;
   PanelSource source_;
   Index depth_, columns_, count_, width_;
   Index spacing_, packed_depth_;  // of the elements along the depth, and with all the zeros
   Method method_;
+  DotProduct dot_loop_ = nullptr;
   dnnl::memory::desc layout_;
   // If the panel is made of row-major strips this wide, a few rows go through a loop of ours.
   // With AVX-512 they all do.

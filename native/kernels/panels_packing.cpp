@@ -8,6 +8,7 @@
 namespace kernelserve {
 
 void Panels::stage(Source from, Strides strides, Index rows, char* to, std::int32_t* sums) const {
+  if (quantizes()) return stage_bytes(from, strides, rows, to);
   const Index filled = spacing_ * depth_ * item_size(computed_);
   for (Index row = 0; filled < row_bytes() && row < rows; ++row) {
     std::memset(to + row * row_bytes() + filled, 0, row_bytes() - filled);
@@ -53,13 +54,20 @@ std::vector<float> Panels::arrange(const float* values, bool repeated) const {
   return arranged;
 }
 
+Index Panels::reorder_scratch_bytes() const {
+  return reorder_ ? sums_offset_ + round_up(reorder_->scratchpad_bytes(), kCacheLine) : 0;
+}
+
 Index Panels::pack_scratch_bytes() const {
-  return reorder_ ? sums_offset_ + reorder_->scratchpad_bytes() : 0;
+  return reorder_scratch_bytes() + (quantizes() || dot_loop_ ? packed_depth_ * width_ * 4 : 0);
 }
 
 void Panels::pack(const char* data, Index panel, char* to, char* scratch, int worker) const {
   const Source matrix = Source{source_.dtype, data} + panel / count_ * depth_ * columns_;
-  const Target dense{is_integer() ? source_.dtype : computed_, reorder_ ? scratch : to};
+  const bool pairs = dot_loop_ && !quantizes();
+  char* const plain = reorder_ || pairs ? scratch : to;
+  const Target dense = quantizes() ? Target{DType::float32, scratch + reorder_scratch_bytes()}
+                                   : Target{is_integer() ? source_.dtype : computed_, plain};
   const Index row_stride = spacing_ * width_;
   const bool has_padding = (panel % count_ + 1) * width_ > columns_;
   if (has_padding || packed_depth_ != depth_) {
@@ -70,7 +78,11 @@ void Panels::pack(const char* data, Index panel, char* to, char* scratch, int wo
                    depth_, size);
   });
 
-  if (is_integer()) {
+  if (quantizes()) {
+    quantize_panel(static_cast<float*>(dense.data), reinterpret_cast<std::int8_t*>(plain), to);
+  } else if (pairs) {
+    pair_panel(static_cast<std::uint16_t*>(dense.data), to);
+  } else if (is_integer()) {
     std::vector<std::int32_t> sums(width_);
     auto* row = static_cast<std::int8_t*>(dense.data);
     for (Index each = 0; each < depth_; ++each, row += row_stride) {

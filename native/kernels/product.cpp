@@ -99,11 +99,14 @@ class Product final : public Kernel {
     const bool is_small = shape.depth * shape.columns <= kSmallMatrix;
     const Index y_matrices = element_count(shape.y.batch);
     packs_only_residents_ = shape.x.dtype == DType::float32 && shape.y.dtype == DType::float32 &&
+                            shape.precision == DType::float32 &&
                             (is_small || shape.rows <= kFewRows);
     if (packs_only_residents_ && (!shape.y_may_be_resident || y_matrices > 1)) return;
 
-    panels_.emplace(shape.x.dtype, PanelSource{shape.y.dtype, tiling_.y_strides(), y_matrices},
-                    shape.depth, shape.columns);
+    panels_.emplace(
+        shape.x.dtype,
+        PanelSource{shape.y.dtype, tiling_.y_strides(), y_matrices, {0}, shape.precision},
+        shape.depth, shape.columns);
     panels_->support(tiling_.last_rows());
     if (tiling_.row_blocks() > 1) panels_->support(Panels::kMostRows);
     name_ = panels_->name(shape.rows);

@@ -37,7 +37,7 @@ bool RecurrentKernel::joins(const Arguments& arguments, const Member& other) con
     const RecurrentShape& shape = kernel.shape_;
     return std::make_tuple(given[kWeightX].resident, kernel.from_hidden_.size(), shape.inputs,
                            shape.units, std::cref(shape.gate_blocks), shape.x, shape.weight_x,
-                           shape.weight_h);
+                           shape.weight_h, shape.precision);
   };
   const auto* layer = dynamic_cast<const RecurrentKernel*>(other.kernel);
   // A call with bad lengths fails by itself, and leaves the others together.

@@ -18,7 +18,7 @@ inline PanelSource gate_columns(const RecurrentShape& shape, DType dtype, Index 
                                 Index count) {
   const auto blocks = shape.gate_blocks.begin() + first;
   const auto gates = static_cast<Index>(shape.gate_blocks.size());
-  return {dtype, {gates * shape.units, 1}, 1, {blocks, blocks + count}};
+  return {dtype, {gates * shape.units, 1}, 1, {blocks, blocks + count}, shape.precision};
 }
 
 // What a plan keeps of an LSTM or a GRU.

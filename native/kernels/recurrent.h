@@ -15,6 +15,7 @@ struct RecurrentShape {
   std::vector<Index> gate_blocks;  // which block of columns holds i, f, c and o, or r, z and n
   bool reverse;
   DType x, weight_x, weight_h;
+  DType precision;  // to which the forward products round float factors
 };
 
 // Each of these kernels starts with the inputs x, weight_x, weight_h, lengths? and h0?. From h0 on,

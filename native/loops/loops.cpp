@@ -4,6 +4,7 @@
 
 #include "loops/adam.h"
 #include "loops/attention.h"
+#include "loops/bytes.h"
 #include "loops/elementwise.h"
 #include "loops/formulas.h"
 #include "loops/gates.h"
@@ -25,6 +26,7 @@ extern const Loops KERNELSERVE_LOOPS = {KERNELSERVE_NAME(KERNELSERVE_LOOPS),
                                         {convert_integers, apply, shuffle, integer_reduction, find},
                                         &kWindowLoops,
                                         &kGateLoops,
+                                        &kByteLoops,
                                         convert,
                                         unary,
                                         binary,

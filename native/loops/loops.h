@@ -101,6 +101,7 @@ struct NumberLoops {
 struct AdamStep;     // in adam_step.h
 struct WindowLoops;  // in window_loops.h
 struct GateLoops;    // in gate_loops.h
+struct ByteLoops;    // in byte_loops.h
 
 struct Loops {
   const char* name;
@@ -108,6 +109,7 @@ struct Loops {
   NumberLoops<Int64> integers;
   const WindowLoops* windows;
   const GateLoops* gates;
+  const ByteLoops* bytes;
 
   // Integers are rounded to nearest even and saturate; NaN becomes 0. It passes through float32.
   void (*convert)(Source from, Target to, Index count);

@@ -138,6 +138,7 @@ def product(
     depth: int,
     columns: int,
     y_may_be_resident: bool,
+    precision: str,
     activation: str,
     residual: str,
     out: str,
@@ -152,7 +153,7 @@ def wide_product(
     /,
 ) -> Kernel: ...
 
-_Recurrent: TypeAlias = tuple[str, int | None, int, int, int, _Shape, bool, str, str, str]
+_Recurrent: TypeAlias = tuple[str, int | None, int, int, int, _Shape, bool, str, str, str, str]
 
 def lstm(shape: _Recurrent, activations: Sequence[str], hidden: str, cell: str, /) -> Kernel: ...
 def lstm_grad(shape: _Recurrent, activations: Sequence[str], /) -> Kernel: ...
@@ -203,6 +204,7 @@ def convolution(
     x: str,
     weight: str,
     transposed_taps: int,
+    precision: str,
     epilogue: _Epilogue,
 ) -> Kernel: ...
 def overlap_add(

@@ -62,8 +62,14 @@ def product_shape(x: Matrices, y: Matrices) -> Concrete | None:
 
 
 def multiply(
-    builder: PlanBuilder, x: Matrices, y: Matrices, dtype: str, epilogue: Epilogue | None = None
+    builder: PlanBuilder,
+    x: Matrices,
+    y: Matrices,
+    dtype: str,
+    epilogue: Epilogue | None = None,
+    precision: str = "float32",
 ) -> Slot:
+    """Float factors are rounded to `precision` on their way into the kernel."""
     shape = product_shape(x, y)
     assert shape is not None
     epilogue = epilogue or Epilogue()
@@ -87,6 +93,7 @@ def multiply(
         depth=x.columns,
         columns=y.columns,
         y_may_be_resident=y.slot.may_be_resident,
+        precision=precision,
         activation=activation or "identity",
         residual=residual.dtype if residual else "float32",
         out=dtype,

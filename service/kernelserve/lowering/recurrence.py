@@ -35,6 +35,7 @@ class Layer:
             tuple(map(ctx.attr("gate_order").index, gates)),
             ctx.attr("reverse"),
             *(each.dtype for each in self._factors),
+            ctx.attrs.get("precision", "float32"),
         )
 
     def emit(

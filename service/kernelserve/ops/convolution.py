@@ -28,7 +28,7 @@ from kernelserve.lowering.cost import ELEMENT_WORK
 from kernelserve.lowering.formula import apply, evaluate, of
 from kernelserve.lowering.slots import Slot
 
-from .quantization import BYTE_DTYPES, real, scale_attrs
+from .quantization import BYTE_DTYPES, PRECISION, real, scale_attrs
 from .unary import ACTIVATION
 
 # How many products one sum may have. 255 * 255 * the first only just fits an int32, and oneDNN
@@ -180,6 +180,7 @@ def _emit_products(
         x=x.dtype,
         weight=weight.dtype,
         transposed_taps=conv.window.taps if transposed else 0,
+        precision=ctx.attr("precision"),
         epilogue=epilogue,
     )
     # A group of few channels takes as long as one that fills a vector; depthwise, a quarter.
@@ -298,6 +299,7 @@ _ATTRS = (
     _private("clip_max", "number", None, "Its upper bound"),
     _private("residual_first", "flag", False, "Add `residual` before the activation"),
     windows.CHANNELS_LAST,
+    PRECISION,
 )
 _SCALES = (*scale_attrs("x"), *scale_attrs("weight", per_column=True), *scale_attrs("out"))
 _OUT = Output("out", "`[batch, out, ...]`")

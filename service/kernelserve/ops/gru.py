@@ -20,7 +20,7 @@ from kernelserve.ir.types import TensorType
 from kernelserve.lowering.context import LoweringContext
 from kernelserve.lowering.recurrence import Layer, new_outputs
 
-from .quantization import BYTE_DTYPES
+from .quantization import BYTE_DTYPES, PRECISION
 
 _ROLES = {"gate": "sigmoid", "candidate": "tanh"}
 
@@ -88,6 +88,7 @@ OPERATORS = (
                 "If false it takes `(r * h) @ weight_h + bias_h`, which is ONNX's default",
             ),
             *DIRECTION,
+            PRECISION,
             *activation_attrs(_ROLES),
         ),
         outputs=(

@@ -28,7 +28,7 @@ from kernelserve.lowering.recurrence import Layer, new_outputs
 from kernelserve.lowering.slots import Slot
 from kernelserve.wire import FLOAT_DTYPES
 
-from .quantization import BYTE_DTYPES, check_depth, scale_attrs
+from .quantization import BYTE_DTYPES, PRECISION, check_depth, scale_attrs
 
 GATES = "ifco"
 # In the order in which the kernels take them.
@@ -135,6 +135,7 @@ FLOAT_ATTRS = (
         "'cifo' for PaddlePaddle, 'iofc' for ONNX",
     ),
     *DIRECTION,
+    PRECISION,
     *activation_attrs(_ROLES),
 )
 

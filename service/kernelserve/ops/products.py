@@ -24,7 +24,15 @@ from kernelserve.lowering.gemm import Epilogue, Matrices
 from kernelserve.lowering.slots import Slot
 
 from .product_gradients import matmul_vjp, mul_vjp
-from .quantization import BYTE_DTYPES, check_depth, is_scaled, real, scale_attrs, to_output
+from .quantization import (
+    BYTE_DTYPES,
+    PRECISION,
+    check_depth,
+    is_scaled,
+    real,
+    scale_attrs,
+    to_output,
+)
 from .unary import ACTIVATION
 
 
@@ -35,6 +43,7 @@ class _Product(NamedTuple):
     bias: Slot | None = None
     activation: str | None = None
     residual: Slot | None = None
+    precision: str = "float32"
 
 
 def _flattened(ctx: InferenceContext, name: str) -> tuple[Shape, Shape]:
@@ -128,7 +137,7 @@ def _compute(
     ctx: LoweringContext, product: _Product, dtype: str, quantization: tuple[Slot | None, ...]
 ) -> Slot:
     """Fuses what the kernel can, and leaves the rest to one elementwise pass."""
-    x, y, shape, bias, activation, residual = product
+    x, y, shape, bias, activation, residual, precision = product
     builder = ctx.builder
     fused = Epilogue(quantization=quantization)
     if bias is None or (bias.size == y.columns and bias.shape[-1:] == shape[-1:] == (y.columns,)):
@@ -137,14 +146,14 @@ def _compute(
         if residual and residual.size == math.prod(shape):
             fused, residual = fused._replace(residual=residual), None
     if not bias and not residual:
-        return gemm.multiply(builder, x, y, dtype, fused).view(shape)
-    value = of(gemm.multiply(builder, x, y, "float32", fused).view(shape))
+        return gemm.multiply(builder, x, y, dtype, fused, precision).view(shape)
+    value = of(gemm.multiply(builder, x, y, "float32", fused, precision).view(shape))
     value = apply(activation, value + bias if bias else value)
     return evaluate(builder, value + residual if residual else value, shape, dtype)
 
 
 def _lower_exact(ctx: LoweringContext, product: _Product) -> None:
-    x, y, shape, bias, activation, residual = product
+    x, y, shape, bias, activation, residual, _ = product
     dtype = "int64" if bias or activation or residual else ctx.dtype()
     value = of(gemm.multiply_exact(ctx.builder, x, y, dtype).view(shape))
     value = apply(activation, value + bias if bias else value)
@@ -162,7 +171,7 @@ def _lower(arrange: Callable[[LoweringContext, Concrete], _Product], ctx: Loweri
         quantization = tuple(map(ctx.runtime, terms))
     else:
         x, y = _real_matrices(ctx, "x", product.x), _real_matrices(ctx, "y", product.y)
-        product = product._replace(x=x, y=y)
+        product = product._replace(x=x, y=y, precision=ctx.attr("precision"))
     out = _compute(ctx, product, "float32" if is_scaled(ctx, "out") else dtype, quantization)
     return ctx.compute(to_output(ctx, out))
 
@@ -182,6 +191,7 @@ _MUL = Operator(
         Attr("x_num_col_dims", "int", 1, "How many leading dimensions of `x` make its rows"),
         Attr("y_num_col_dims", "int", 1, "How many leading dimensions of `y` make its rows"),
         *_SCALES,
+        PRECISION,
     ),
     outputs=(Output("out", "`x`'s row dimensions, then `y`'s column dimensions"),),
     infer=_infer_mul,
@@ -203,6 +213,7 @@ _MATMUL = Operator(
         Attr("transpose_y", "flag", False, "Swap the last two dimensions of `y`"),
         ACTIVATION,
         *_SCALES,
+        PRECISION,
     ),
     outputs=(Output("out", "The product"),),
     infer=_infer_matmul,

@@ -21,6 +21,10 @@ from kernelserve.lowering.slots import Slot
 from . import scaling
 
 BYTE_DTYPES = frozenset({"int8", "uint8"})
+# What a layer rounds its float factors to. passes/precision.py decides.
+PRECISION = Attr(
+    "precision", "dtype", "float32", "Of the products", differentiable=False, private=True
+)
 
 
 def scale_attrs(

@@ -11,6 +11,7 @@ from kernelserve.lowering.planner import Prepared
 from kernelserve.lowering.slots import Slot
 
 from .constants import Deferred, Evaluator, resident_of
+from .precision import rounded
 from .prune import prune
 from .rewriter import rewrite
 from .rules import (
@@ -36,12 +37,12 @@ _STAGES = (
 )
 
 
-def optimize(graph: Graph, evaluator: Evaluator) -> Graph:
+def optimize(graph: Graph, evaluator: Evaluator, precision: str = "float32") -> Graph:
     """A faster graph with the same inputs and outputs."""
     graph = prune(graph)
     for rules in _STAGES:
         graph = rewrite(graph, (*simplify.RULES, *rules), evaluator)
-    return _evaluated(prune(graph), evaluator)
+    return _evaluated(rounded(prune(graph), precision), evaluator)
 
 
 def _evaluated(graph: Graph, evaluator: Evaluator) -> Graph:

@@ -15,6 +15,7 @@ from kernelserve.lowering.slots import Slot
 from kernelserve.ops.quantization import BYTE_DTYPES
 
 from .constants import Constant, Evaluator, Held, is_released
+from .precision import rounded
 
 _SMALLEST = 4096  # bytes. Equal constants that are smaller may stand in for each other.
 
@@ -24,6 +25,7 @@ class Reading(NamedTuple):
 
     x_dtype: str
     transposed: bool
+    precision: str
 
 
 def readings(graph: Graph) -> dict[Value, Hashable]:
@@ -48,16 +50,19 @@ def _reading(node: Node) -> Reading | None:
     is_scaled = "y_scale" in node.inputs or "y_zero_point" in node.inputs
     is_plain = x.dtype == y.dtype == "float32" and not is_scaled
     is_packed = is_plain or {x.dtype, y.dtype} <= BYTE_DTYPES
-    return Reading(x.dtype, node.attr("transpose_y")) if is_packed else None
+    return Reading(x.dtype, node.attr("transpose_y"), node.attr("precision")) if is_packed else None
 
 
-def release_originals(whole: Graph, optimized: Graph, evaluator: Evaluator) -> None:
+def release_originals(
+    whole: Graph, optimized: Graph, evaluator: Evaluator, precision: str = "float32"
+) -> None:
     """Packs the weights of the optimized graph's products, and frees what nothing else can read.
 
     `whole` has every node of the model, for any sizes, as it was before the passes. Call this
     before any plan of the model runs.
     """
-    anywhere, given = readings(whole), {value for node in whole.nodes for value in node.reads()}
+    anywhere = readings(rounded(whole, precision))
+    given = {value for node in whole.nodes for value in node.reads()}
     for value, reading in readings(optimized).items():
         assert isinstance(value, Held) and isinstance(reading, Reading) and value.constant
         # What the evaluator made, it can make again for a graph that reads it in another way.
@@ -76,5 +81,6 @@ def _pack(
     builder = PlanBuilder(limits, {})
     x = builder.feed(Slot(reading.x_dtype, (1, shape[reading.transposed]), 0))
     y = builder.feed(Slot(dtype, shape, 1, may_be_resident=True))
-    out = gemm.multiply(builder, gemm.Matrices(x), gemm.Matrices(y, reading.transposed), "float32")
+    factors = gemm.Matrices(x), gemm.Matrices(y, reading.transposed)
+    out = gemm.multiply(builder, *factors, "float32", precision=reading.precision)
     builder.finish([out], 1, {}).prepare([None, weight], None)

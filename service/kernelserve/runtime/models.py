@@ -7,12 +7,13 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from kernelserve.errors import ServiceError, check_names
-from kernelserve.formats.options import Options, Precision
+from kernelserve.formats.options import Options
 from kernelserve.formats.steps import Fed, Inline, Name, Reader
 from kernelserve.ir import sizes
 from kernelserve.ir.graph import Graph, Value
 from kernelserve.messages import ModelRun, ModelShapes
 from kernelserve.ops import OPERATORS
+from kernelserve.passes.precision import layers
 from kernelserve.wire import TensorSpec, brief
 
 from . import ports
@@ -37,12 +38,10 @@ class HeldProgram:
         program: BoundProgram,
         revision: str,
         weight_bytes: int,
-        precision: Precision,
         *,
         uploaded: bool,
     ) -> None:
         self.revision = revision
-        self.precision = precision
         self.weight_bytes = weight_bytes
         self._program = program
         declared = {key: each.model_dump() for key, each in program.signature.items()}
@@ -167,6 +166,9 @@ class Model:
             "inputs": content.inputs,
             "outputs": content.outputs,
         }
+        if options.precision != "float32":
+            graph = content.graph()
+            self.description["layers"] = graph and layers(graph)
 
     def likely_requests(self, keys: Sequence[PlanKey]) -> list[ModelRun | ModelShapes]:
         """What is worth warming, given the keys that another revision has served. An ONNX model

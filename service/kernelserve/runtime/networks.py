@@ -22,6 +22,7 @@ from kernelserve.ops import OPERATORS
 from kernelserve.passes import Runnable, optimize, prepared, release_originals
 from kernelserve.passes.constants import is_released
 from kernelserve.passes.inline import inline
+from kernelserve.passes.precision import saved_bytes
 from kernelserve.wire import Ref, Sparse, Tensor, TensorSpec, brief
 
 from . import literals, ports
@@ -63,8 +64,9 @@ class Network:
         self._usual = graph = self._optimized(self._outputs, _NOTHING)
         if graph:
             with suppress(NeedsSizes):  # for a value that no output needs
-                release_originals(model.graph(sorted(model.value_names)), graph, model.evaluator)
-        packs = _pack_bytes(graph) if graph else model.weight_bytes
+                whole = model.graph(sorted(model.value_names))
+                release_originals(whole, graph, model.evaluator, precision)
+        packs = _pack_bytes(graph) - saved_bytes(graph) if graph else model.weight_bytes
         self.weight_bytes = model.weight_bytes + model.evaluator.nbytes + packs
         self.inputs = {name: ports.described(*port) for name, port in model.inputs.items()}
         self.outputs = {
@@ -190,7 +192,7 @@ class Network:
             graph = self._model.graph(outputs, None, decided.values)
         except NeedsSizes:
             return None
-        return optimize(graph, self._model.evaluator)
+        return optimize(graph, self._model.evaluator, self.precision)
 
     def _for_shapes(
         self, outputs: tuple[str, ...], shapes: Sequence[Shape], decided: _Decided
@@ -199,7 +201,7 @@ class Network:
 
         def make() -> Graph:
             graph = self._model.graph(outputs, known, decided.values)
-            return optimize(graph, self._model.evaluator)
+            return optimize(graph, self._model.evaluator, self.precision)
 
         graph = self._graphs.get((outputs, decided.digests, *shapes), make)
         assert graph

@@ -28,6 +28,7 @@ from kernelserve.lowering.planner import Prepared
 from kernelserve.ops import OPERATORS, find_operator
 from kernelserve.passes import Runnable, prepared
 from kernelserve.passes.fold import find_folds
+from kernelserve.passes.precision import settled
 from kernelserve.passes.prune import prune
 from kernelserve.wire import Ref, Sparse, Tensor, TensorSpec, brief
 
@@ -60,6 +61,7 @@ class BoundProgram:
         library: Library,
         fixed: Mapping[str, int] = {},
         revision: str | None = None,
+        precision: str = "float32",
     ) -> None:
         if len(program.steps) > (most := binding.settings.max_steps):
             message = f"the program has {len(program.steps)} steps, and max_steps is {most}"
@@ -72,6 +74,8 @@ class BoundProgram:
         self._library = library
         self._fixed = fixed
         self._revisions = (revision,) if revision else ()
+        # What its steps ask for, and `settled` grants where it gains.
+        self._rounding = () if precision == "float32" else (("precision", precision),)
         self._unnamed: dict[Unnamed, Any] = {}
         self.steps = tuple(self._step(index, step) for index, step in enumerate(program.steps))
         self._model_steps = [n for n, step in enumerate(self.steps) if step.op == RUN_MODEL]
@@ -136,7 +140,9 @@ class BoundProgram:
             tuple(fed.items()),
             tuple(outputs),
             tuple(dims.items()),
-            tuple(binding.constants) if models or self._can_fold(fed, binding) else (),
+            tuple(binding.constants)
+            if models or self._rounding or self._can_fold(fed, binding)
+            else (),
             (*self._revisions, *whole.revisions),
             tuple(whole.values),
         )
@@ -233,6 +239,7 @@ class BoundProgram:
         constants = {v for v, held in graph.inputs.items() if held[0] in resident or v.constant}
         written = {value for value, held in graph.inputs.items() if held[0] in own}
         folds = find_folds(graph, constants, written)
+        graph = settled(graph, constants | written, constants | folds.keys())
         return runnable._replace(prepared=Prepared(source, graph, folds, "outputs"))
 
     def _step(self, index: int, step: Step) -> BoundStep:
@@ -253,7 +260,11 @@ class BoundProgram:
             if step.op == GRADIENTS:
                 return gradients_step(inputs, step.attrs, step.outputs)
             outputs = tuple(sorted(step.outputs.items()))
-            return self.binding.step(find_operator(step.op), inputs, step.attrs, outputs)
+            bound = self.binding.step(
+                operator := find_operator(step.op), inputs, step.attrs, outputs
+            )
+            can_round = "precision" in operator.attr_named
+            return bound._replace(attrs=bound.attrs + self._rounding) if can_round else bound
         except ServiceError as error:
             raise error.within(place) from None
 

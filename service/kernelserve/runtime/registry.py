@@ -113,10 +113,8 @@ class Registry:
 
     def _upload_program(self, program: Program, options: Options, body_bytes: int) -> Model:
         """Its tensors may be views that keep the whole body alive."""
-        # Its plans are those of the same steps in a request, unless its precision differs.
-        variant = None if options.precision == "float32" else options.precision
         binding = Binding(self._store, self.settings)
-        bound = BoundProgram(program, binding, self.library, revision=variant)
+        bound = BoundProgram(program, binding, self.library, precision=options.precision)
         values = [leaf for value in bound.own_values() for leaf in leaves(value)]
         for ref in values:
             if type(ref) is Ref and ref.tensor:  # stored now, so that no call hashes it again
@@ -124,7 +122,7 @@ class Registry:
                 ref.tensor = None
         name = Upload(program, options).content_name()
         revision = name.removeprefix(CONSTANT_PREFIX)
-        held = HeldProgram(bound, revision, 0, options.precision, uploaded=True)
+        held = HeldProgram(bound, revision, 0, uploaded=True)
         model = Model(name, _with_options(held, options), options)
         listed = sum(_entries(value) for value in values if type(value) is list)
         nbytes = body_bytes + bound.binding.literal_bytes + listed * _ENTRY_BYTES
@@ -163,8 +161,10 @@ class Registry:
         nbytes = sum(len(tensor.data) for tensor in saved.weights.values())
         nbytes += sum(each.weight_bytes for each in parts.values())
         library = Library(partial(_part, parts), self.graphs)
-        bound = BoundProgram(saved.program, binding, library, weights, revision)
-        return HeldProgram(bound, revision, nbytes, saved.options.precision, uploaded=False)
+        bound = BoundProgram(
+            saved.program, binding, library, weights, revision, saved.options.precision
+        )
+        return HeldProgram(bound, revision, nbytes, uploaded=False)
 
     def _shared(
         self, revision: str, options: Options, make: Callable[[], Network | HeldProgram]
