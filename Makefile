@@ -13,7 +13,7 @@ INSTALL = $(BIN)/pip install --quiet --no-build-isolation -C build-dir=$(VENV)/b
 export PATH := $(BIN):$(abspath build/tools/bin):$(PATH)
 
 .PHONY: serve demo test test-torch test-models test-examples test-compatibility test-packaging
-.PHONY: test-browser test-deploy test-sanitized test-races test-onednn-current
+.PHONY: test-browser test-deploy test-compose test-arm test-sanitized test-races test-onednn-current
 .PHONY: lint format generate bench soak image clean
 
 serve: $(VENV)/.built
@@ -46,6 +46,15 @@ test-browser: $(VENV)/.built $(VENV)/.extra-test $(VENV)/.extra-browser
 test-deploy: $(VENV)/.built $(VENV)/.extra-test
 	deploy/install-tools.sh build/tools
 	$(BIN)/pytest -m deploy tests/deploy $(ARGS)
+
+test-compose: image
+	tests/deploy/guest.sh build/guest
+	$(BIN)/pytest tests/deploy/check_compose.py $(ARGS)
+
+test-arm: $(VENV)/.built $(VENV)/.extra-test
+	deploy/install-tools.sh build/tools
+	tests/deploy/arm.sh build/arm
+	$(BIN)/pytest tests/deploy/check_arm.py $(ARGS)
 
 test-sanitized: $(VENV)/.built $(VENV)/.extra-test $(VENV)/.extra-torch
 	.ci/sanitized memory $(ARGS)
