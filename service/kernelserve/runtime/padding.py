@@ -31,7 +31,7 @@ from .padding_axes import Axes, Layout, check_mask, find_layout
 if TYPE_CHECKING:
     from kernelserve.ir.graph import Graph
 
-    from .models import HeldProgram
+    from .held_programs import HeldProgram
     from .networks import Network
 
 _MOST_LAYOUTS = 8

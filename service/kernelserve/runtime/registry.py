@@ -24,7 +24,8 @@ from . import ports
 from .binding import Binding
 from .composing import Library
 from .graphs import Graphs
-from .models import Content, HeldProgram, Model
+from .held_programs import HeldProgram
+from .models import Content, Model
 from .padding import Unpadded
 from .programs import BoundProgram
 
