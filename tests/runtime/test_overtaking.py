@@ -49,25 +49,17 @@ def counting(name, products=1):
     ]
 
 
-ONE_LONG_STEP = {
-    "product": [
-        step("add", "tall", x="x", y=np.zeros((16384, 1), "f4")),
-        step("add", "a", x="tall", y=np.zeros(16384, "f4")),
-        step("matmul", "huge", x="a", y="a"),
-        step("reduce_sum", "y", x="huge"),
-    ],
-    "sequence": [
-        *endless_steps()[:2],
-        step("concat", "w", {"axis": 1}, xs=["h0"] * 4),
-        step("reshape", "long", {"shape": [-1, 1]}, x="w"),
-        step("lstm", {"h_n": "y"}, x="long", weight_x=np.zeros((1, 4096), "f4"), weight_h="w"),
-    ],
-}
+ONE_LONG_PRODUCT = [
+    step("add", "tall", x="x", y=np.zeros((16384, 1), "f4")),
+    step("add", "a", x="tall", y=np.zeros(16384, "f4")),
+    step("matmul", "huge", x="a", y="a"),
+    step("reduce_sum", "y", x="huge"),
+]
 
 
-@pytest.mark.parametrize("kind", ["steps", "product"])
-def test_short_calls_overtake_long_work(server, kind):
-    with running(server, ONE_LONG_STEP.get(kind)) as long:
+@pytest.mark.parametrize("steps", [None, ONE_LONG_PRODUCT], ids=["steps", "product"])
+def test_short_calls_overtake_long_work(server, steps):
+    with running(server, steps) as long:
         for _ in range(5):
             assert added(server.request("POST", "/v1/ops/add", ADD))
             assert_array_equal(out(server, "matmul", {"x": X, "y": W}), X @ W)
@@ -76,7 +68,7 @@ def test_short_calls_overtake_long_work(server, kind):
 
 def test_an_overtaker_is_overtaken_in_turn(server):
     variable(server, "nested", np.zeros(1, "f4"))
-    with running(server), running(server, ONE_LONG_STEP["product"], priority=1):
+    with running(server), running(server, ONE_LONG_PRODUCT, priority=1):
         short = v2_request(upload(server, counting("nested")), 1, x=ZERO)
         assert answers([send(server, short)])[0].status == 200
 
