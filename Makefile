@@ -6,11 +6,15 @@ VENV ?= .venv
 BUILD_OPTIONS ?=
 # Flags for the command behind a target, as in: make serve ARGS="--port 9000"
 ARGS ?=
+# The long test targets run their files in this many processes. With 0, pytest runs them itself.
+WORKERS ?= 2
 
 BIN := $(abspath $(VENV))/bin
 NATIVE := $(wildcard native/*/*.cpp native/*/*.h)
 INSTALL = $(BIN)/pip install --quiet --no-build-isolation -C build-dir=$(VENV)/build $(BUILD_OPTIONS) -e
 export PATH := $(BIN):$(abspath build/tools/bin):$(PATH)
+# The tests start hundreds of servers, and each would compile the source again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: serve demo test test-torch test-models test-examples test-compatibility test-packaging
 .PHONY: test-browser test-deploy test-compose test-arm test-sanitized test-races test-onednn-current
@@ -23,10 +27,10 @@ demo: $(VENV)/.built
 	$(BIN)/kernelserve demo
 
 test: $(VENV)/.built $(VENV)/.extra-test
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest -n $(WORKERS) $(ARGS)
 
 test-torch: $(VENV)/.built $(VENV)/.extra-test $(VENV)/.extra-torch
-	$(BIN)/pytest tests/*/test_*_torch.py $(ARGS)
+	$(BIN)/pytest -n $(WORKERS) tests/*/test_*_torch.py $(ARGS)
 
 test-models: $(VENV)/.built $(VENV)/.extra-test $(VENV)/.extra-models
 	$(BIN)/pytest tests/models $(ARGS)
@@ -57,13 +61,13 @@ test-arm: $(VENV)/.built $(VENV)/.extra-test
 	$(BIN)/pytest tests/deploy/check_arm.py $(ARGS)
 
 test-sanitized: $(VENV)/.built $(VENV)/.extra-test $(VENV)/.extra-torch
-	.ci/sanitized memory $(ARGS)
+	.ci/sanitized memory -n $(WORKERS) $(ARGS)
 
 test-races: $(VENV)/.built $(VENV)/.extra-test
 	.ci/sanitized races $(ARGS)
 
 test-onednn-current:
-	.ci/onednn-current $(ARGS)
+	.ci/onednn-current -n $(WORKERS) $(ARGS)
 
 lint: $(VENV)/.built $(VENV)/.extra-lint
 	$(BIN)/ruff check .

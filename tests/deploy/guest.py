@@ -11,7 +11,8 @@ from harness import wait_until
 
 # QEMU 7.2 can corrupt the flags after cmpxchg16b, so the kernel must do without it.
 KERNEL_OPTIONS = (
-    "root=/dev/vda rw console=ttyS0 loglevel=3 panic=-1 mitigations=off no_timer_check clearcpuid=cx16"
+    "root=/dev/vda rw console=ttyS0 loglevel=3 panic=-1 mitigations=off no_timer_check"
+    " clearcpuid=cx16"
 )
 
 
@@ -45,15 +46,12 @@ def boot(machine, scratch, *archives):
     """The archives are its drives /dev/vdb, /dev/vdc and so on. Nothing that it writes is kept."""
     agent = scratch / "agent"
     flags = [
-        *("-accel", "tcg", "-cpu", "max,la57=off", "-smp", 2, "-m", "4G", "-snapshot", "-no-reboot"),
+        *("-accel", "tcg", "-cpu", "max,la57=off", "-smp", 2, "-m", "4G"),
+        *("-snapshot", "-no-reboot"),
         # Its clock counts instructions, so that a busy host makes nothing in it time out.
         *("-icount", "shift=0"),
         *("-nodefaults", "-nic", "none", "-display", "none", "-serial", "file:/dev/stdout"),
-        *("-kernel", machine / "kernel", "-initrd", machine / "initrd"),
-        *(
-            "-append",
-            KERNEL_OPTIONS,
-        ),
+        *("-kernel", machine / "kernel", "-initrd", machine / "initrd", "-append", KERNEL_OPTIONS),
         *("-chardev", f"socket,id=agent,path={agent},server=on,wait=off"),
         *("-device", "virtio-serial"),
         *("-device", "virtserialport,chardev=agent,name=org.qemu.guest_agent.0"),
