@@ -152,9 +152,11 @@ def test_merged_calls_get_what_they_would_alone(queueing, precision):
         y = MatMul(rows, w)
     }"""
     source = parse(text, w=W, filters=np.stack([W, V, W.T], axis=2))
-    name = ok(upload_file(queueing, source, query=f"?precision={precision}"))["name"]
+    held = ok(upload_file(queueing, source, query=f"?precision={precision}"))
+    if precision not in held["layers"]:
+        pytest.skip(f"this CPU keeps float32 in place of {precision}")
     xs = [X[:3], X[:5] * np.float32("nan"), X[:1] * np.float32(1e20), X]
-    calls = [(f"/v1/models/{name}", {"inputs": {"x": x.T[None].copy()}}) for x in xs]
+    calls = [(f"/v1/models/{held['name']}", {"inputs": {"x": x.T[None].copy()}}) for x in xs]
     for call in calls:
         ok(queueing.request("POST", *call))  # so that it has its plan
     assert_as_if_alone(queueing, calls, [4], tolerance=0)
