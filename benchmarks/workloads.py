@@ -13,7 +13,7 @@ HEADS = 8
 
 @dataclass(frozen=True)
 class Workload:
-    """The suite and the peer each have a function of the network's name, which gives its loss."""
+    """The suite and the peer each have a function that gives the network's loss."""
 
     name: str
     network: Callable[..., tuple[Arrays, Arrays]]

@@ -6,6 +6,7 @@ from functools import partial
 import torch
 from torch.nn import functional
 
+from benchmarks import workloads
 from benchmarks.timing import Timed, stopwatch
 from benchmarks.worker import Variants
 from benchmarks.workloads import HEADS, LEARNING_RATE, Workload
@@ -45,6 +46,12 @@ def transformer_block(weights: Tensors, x: torch.Tensor) -> torch.Tensor:
     return (x * x).mean()
 
 
+LOSSES: dict[object, Callable[..., torch.Tensor]] = {
+    workloads.language_model: language_model,
+    workloads.transformer_block: transformer_block,
+}
+
+
 def variants(job: Job) -> Variants:
     def timed(**options: bool) -> Timed:
         return stopwatch(_step(job, **options))
@@ -70,7 +77,7 @@ def _step(job: Job, sparse: bool = False) -> Callable[[], float]:
     inputs = {name: torch.tensor(array) for name, array in batch.items()}
     dense = [weight for name, weight in weights.items() if not (sparse and name == "table")]
     optimisers = [torch.optim.Adam(dense, LEARNING_RATE, fused=True)]
-    network = partial(globals()[workload.network.__name__], weights, **inputs)
+    network = partial(LOSSES[workload.network], weights, **inputs)
     if sparse:
         optimisers.append(torch.optim.SparseAdam([weights["table"]], LEARNING_RATE))
         network = partial(network, sparse=True)

@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from benchmarks import reference
+from benchmarks import reference, workloads
 from benchmarks.bench import OURS, Bench, contender
 from benchmarks.processes import Process
 from benchmarks.report import Section, at_most, times, timings
@@ -55,13 +55,19 @@ def transformer_block(p: Program, weights: dict[str, Variable], x: Symbol) -> Sy
     return p.reduce_mean(x * x)
 
 
+LOSSES: dict[object, Callable[..., Symbol]] = {
+    workloads.language_model: language_model,
+    workloads.transformer_block: transformer_block,
+}
+
+
 def run(bench: Bench) -> Section | None:
-    if not (workloads := [each for each in WORKLOADS if bench.selects(each.name)]):
+    if not (chosen := [each for each in WORKLOADS if bench.selects(each.name)]):
         return None
     peer = bench.worker("pytorch", "torch", env=PYTORCH_TUNING)
     check = partial(reference.check_within, TOLERANCE)
     durations, memories, targets = [], [], []
-    for workload in workloads:
+    for workload in chosen:
         name, job = workload.name, (workload, bench.options.threads)
         server = bench.serve()
         losses, memory = _first_steps(server, workload, partial(_losses, server))
@@ -110,7 +116,7 @@ def _step(server: Server, workload: Workload) -> Callable[[], float]:
     ks, p = server.client, Program()
     weights = {name: ks.variable(f"{name}-{uuid.uuid4().hex}", x) for name, x in arrays.items()}
     inputs = {k: p.input(k, x.dtype, ["rows", "columns", *x.shape[2:]]) for k, x in batch.items()}
-    loss = globals()[workload.network.__name__](p, weights, **inputs)
+    loss = LOSSES[workload.network](p, weights, **inputs)
     for weight, grad in zip(weights.values(), p.gradients(loss, weights.values()), strict=True):
         p.adam(weight, grad, learning_rate=LEARNING_RATE)
     p.output(loss=loss)
