@@ -33,13 +33,22 @@ LEAST_COSINE = 0.9  # below this an answer is wrong, and not just rounded
 
 def run(bench: Bench) -> Section | None:
     speeds, cosines, targets = [], [], []
-    for cpu in CPUS:
+    for cpu in _distinct_cpus(bench):
         for model in (MODELS[name] for name in NAMES if bench.selects(f"{name}, {cpu}")):
             speed, cosine, own = _measure(bench, model, cpu)
             speeds.append(speed)
             cosines.append(cosine)
             targets += own
     return Section("Precision", METHOD, [speeds, cosines], targets) if speeds else None
+
+
+def _distinct_cpus(bench: Bench) -> list[str]:
+    """A cap at or above this CPU's instruction set would only measure this CPU again."""
+    by_isa: dict[str, str] = {}
+    for cpu, env in CPUS.items():
+        with bench.new_server(env=env) as server:
+            by_isa.setdefault(server.client.info()["isa"], cpu)
+    return list(by_isa.values())
 
 
 def _measure(bench: Bench, model: Model, cpu: str) -> tuple[Row, Row, list[Target]]:
