@@ -14,7 +14,9 @@ from transformers import AutoTokenizer
 
 from kernelserve_client import Program, Symbol
 
-STEPS, BATCH, LEARNING_RATE, TOLERANCE = 20, 6, 0.05, 1e-3
+# No topic can be exactly a third of a batch of 8. If one were, its bias's first gradient would be
+# zero but for rounding, which Adam scales up into a step that differs from one CPU to the next.
+STEPS, BATCH, LEARNING_RATE, TOLERANCE = 20, 8, 0.05, 1e-3
 
 # Model-written and model-labelled. The last two of each topic are held out.
 TOPICS = {
