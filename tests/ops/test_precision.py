@@ -16,9 +16,12 @@ NOISE = {"float32": 1e-5, "bfloat16": 0.004, "int8": 0.02}
 
 @pytest.fixture(scope="module")
 def servers(everywhere):
-    """Without our AVX-512 loops, oneDNN multiplies, as it does with AMX."""
-    with serve(env={"KERNELSERVE_ISA": "avx2"}) as by_onednn:
-        yield everywhere.servers | {"oneDNN": by_onednn}
+    """oneDNN multiplies with AMX, or without our AVX-512 loops. Otherwise those do."""
+    with (
+        serve(env={"KERNELSERVE_ISA": "avx2"}) as by_onednn,
+        serve(env={"ONEDNN_MAX_CPU_ISA": "AVX512_CORE_BF16"}) as without_amx,
+    ):
+        yield everywhere.servers | {"oneDNN": by_onednn, "no AMX": without_amx}
 
 
 def normal(*shape, seed=0):

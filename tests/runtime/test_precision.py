@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from harness import serve
+from harness import QUEUEING, serve
 from kernelserve_client import Client, Program
 from onnx_models import parse
 from runtime.support import infer, ok, upload_file
@@ -144,8 +144,20 @@ def test_a_folder_gives_a_program_and_its_models_their_precision(ks, tmp_path):
         assert_int8(client.run_model("file", {"x": X}).y, X @ W @ HEAD)
 
 
-@pytest.mark.parametrize("precision", ["bfloat16", "int8"])
-def test_merged_calls_get_what_they_would_alone(queueing, precision):
+@pytest.fixture
+def without_amx():
+    cap = {"ONEDNN_MAX_CPU_ISA": "AVX512_CORE_BF16"}
+    with serve("--threads", 2, program=QUEUEING, env=cap) as running:
+        yield running
+
+
+# With AMX, oneDNN adds up a lone narrow row of bfloat16 in another order than several rows.
+@pytest.mark.parametrize(
+    ("cpu", "precision", "share"),
+    [("queueing", "int8", 0), ("without_amx", "bfloat16", 0), ("queueing", "bfloat16", 1e-6)],
+)
+def test_merged_calls_get_what_they_would_alone(request, cpu, precision, share):
+    queueing = request.getfixturevalue(cpu)
     text = """(float[1, 128, n] x) => (float[1, n, 128] y) {
         filtered = Conv<pads = [1, 1]>(x, filters)
         rows = Transpose<perm = [0, 2, 1]>(filtered)
@@ -159,7 +171,7 @@ def test_merged_calls_get_what_they_would_alone(queueing, precision):
     calls = [(f"/v1/models/{held['name']}", {"inputs": {"x": x.T[None].copy()}}) for x in xs]
     for call in calls:
         ok(queueing.request("POST", *call))  # so that it has its plan
-    assert_as_if_alone(queueing, calls, [4], tolerance=0)
+    assert_as_if_alone(queueing, calls, [4], tolerance=0, share=share)
 
 
 def test_gradients_pass_through_rounded_layers(ks):

@@ -92,7 +92,8 @@ def merged(server, calls, batches):
     return replies
 
 
-def assert_as_if_alone(server, calls, batches, tolerance=1e-5):
+def assert_as_if_alone(server, calls, batches, tolerance=1e-5, share=0):
+    """A value may differ by `tolerance`, plus a `share` of its output's largest."""
     replies = merged(server, calls, batches)
     for call, reply in zip(calls, replies, strict=True):
         alone = server.request("POST", *_addressed(call))
@@ -103,7 +104,9 @@ def assert_as_if_alone(server, calls, batches, tolerance=1e-5):
         for name, expected in alone.body["outputs"].items():
             actual = reply.body["outputs"][name]
             assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
-            assert_allclose(actual.astype(float), expected.astype(float), atol=tolerance)
+            actual, expected = actual.astype(float), expected.astype(float)
+            largest = np.abs(expected[np.isfinite(expected)]).max(initial=0)
+            assert_allclose(actual, expected, atol=tolerance + share * largest)
     return replies
 
 
