@@ -1,9 +1,15 @@
+import os
+
 import pytest
 
 import kernelserve_client
 from harness import QUEUEING, serve
 from kernelserve import _native
 from kernelserve.runtime.machine import usable_cpus
+
+# Importing ONNX Runtime would start threads that report to its makers, and that race at exit.
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
 
 @pytest.fixture(scope="session", autouse=True)
