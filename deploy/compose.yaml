@@ -9,7 +9,7 @@ x-key: &key
 x-confined: &confined
   read_only: true
   cap_drop: [ALL]
-  security_opt: ["no-new-privileges:true"]
+  security_opt: ["no-new-privileges=true"]
 
 x-build: &build
   context: ..
@@ -66,7 +66,7 @@ services:
       - -ec
       - |
         # Under umask 077, git makes these unreadable to the containers' users.
-        chmod -R o+rX /shipped
+        chmod -R o+rX /shipped/*
         chmod o+rx /shipped-models
         case "$$GIVEN" in "" | /*) exit ;; esac
         if [ -z "$$(ls /models)" ]; then
