@@ -82,7 +82,7 @@ struct Adam {
     step.size = rate / (1 - std::pow(beta1, number));
     step.root_scale = 1 / std::sqrt(1 - std::pow(beta2, number));
     step.epsilon = epsilon;
-    step.decay = 1 - rate * weight_decay;
+    step.decay = rate * weight_decay;
     return step;
   }
 };

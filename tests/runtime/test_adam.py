@@ -127,6 +127,20 @@ def test_sparse_rows_are_summed_and_no_other_row_moves(server, new_variable, cou
     train(server, ref, reference, [normal(*shape), *rows], RATE | UNUSUAL)
 
 
+def test_a_slight_decay_is_not_rounded_to_a_float_near_one(server, new_variable):
+    """As a factor, 1 - 3.1e-8 would be 1 - 6e-8, and take off twice as much as it should."""
+    start = normal(4096)
+    ref, reference = new_variable(start), Reference(start)
+    train(server, ref, reference, [0 * start], RATE | {"weight_decay": 3.1e-6})
+    assert np.count_nonzero(read(server, ref) != reference.param) < 4
+
+
+def test_an_infinite_parameter_stays_so(server, new_variable):
+    ref = new_variable(np.full(40, -np.inf, np.float32))
+    ok(adam(server, ref, normal(40)))
+    assert_array_equal(read(server, ref), -np.inf)
+
+
 def test_moments_start_as_zeros_in_memory_that_others_have_used(server, new_variable):
     start = normal(300, 64)
     for rows in range(300), [7]:
