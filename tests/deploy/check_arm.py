@@ -11,7 +11,8 @@ from kernelserve_client import Client
 from ops import checks
 from ops import test_recorded as recorded
 
-CPUS = {"asimd": "neoverse-n1", "sve_256": "max,sve256=on", "sve_512": "a64fx"}
+# Pointer authentication is too slow to emulate.
+CPUS = {"asimd": "neoverse-n1", "sve_256": "max,pauth=off,sve256=on", "sve_512": "a64fx"}
 
 
 @pytest.fixture(scope="module", params=CPUS)
