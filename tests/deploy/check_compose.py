@@ -130,7 +130,7 @@ def test_the_build_sees_certificates_only_if_they_are_given(guest):
     # The real Dockerfile needs a network, so this one has only its way of mounting them.
     mount = re.search(r"--mount=\S+,target=(\S+)", (ROOT / "docker/Dockerfile").read_text())
     base = re.search(r"haproxy:\d\S*", (ROOT / "deploy/compose.yaml").read_text())[0]
-    steps = f"FROM {base}\nUSER 0\nRUN {mount[0]} cat {mount[1]} || echo found $((1 - 1))\n"
+    steps = f"FROM {base}\nUSER 0:0\nRUN {mount[0]} cat {mount[1]} || echo found $((1 - 1))\n"
     guest.write("docker/Dockerfile", steps.encode())
     guest.write("company.pem", b"the company's certificate\n")
     build = f"{COMPOSE} --progress plain build --no-cache variables"
