@@ -305,7 +305,7 @@ const char* Product::run_together(const std::vector<Member>& members) const {
   parallel_for(blocks * panels.count(), tile_cost(rows.block_rows()),
                [&](Index begin, Index end, int worker) {
                  for (Index task = begin; task < end; ++task) {
-                   multiply(task % blocks, task / blocks, worker);
+                   multiply(task / panels.count(), task % panels.count(), worker);
                  }
                });
   return merged_panels_.name();

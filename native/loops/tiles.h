@@ -9,7 +9,13 @@ namespace {
 [[gnu::flatten]] void finish_tile(Rows<const float> tile, const float* bias,
                                   Rows<const float> residual, Rows<float> out, Index rows,
                                   Index columns) {
+  // The rows lie too far apart for the processor to see the next one coming.
+  constexpr Index kAhead = 4, kLine = 16;
   for (Index row = 0; row < rows; ++row) {
+    for (Index at = 0; row + kAhead < rows && at < columns; at += kLine) {
+      __builtin_prefetch(out.data + (row + kAhead) * out.stride + at, 1);
+      if (residual.data) __builtin_prefetch(residual.data + (row + kAhead) * residual.stride + at);
+    }
     across(columns, [=](auto get, auto put) {
       auto values = get(tile.data + row * tile.stride);
       if (bias) values += get(bias);
