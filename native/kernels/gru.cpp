@@ -16,8 +16,7 @@ constexpr int kBiasH = RecurrentCall::kBias + 1;
 Panels gates(const RecurrentShape& shape, bool linear_before_reset, Input weight, Index first,
              Index count) {
   const bool of_x = weight == kWeightX;
-  return {of_x ? shape.x : DType::float32,
-          gate_columns(shape, of_x ? shape.weight_x : shape.weight_h, first, count),
+  return {of_x ? shape.x : DType::float32, gate_columns(shape, weight, first, count),
           of_x ? shape.inputs : shape.units, count * shape.units,
           count * (linear_before_reset ? 16 : 32)};
 }

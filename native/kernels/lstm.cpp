@@ -16,7 +16,7 @@ struct Lstm final : RecurrentKernel {
   Lstm(const RecurrentShape& shape, const Panels& of_hidden, LstmActivations given, DType h,
        DType c)
       : RecurrentKernel("kernelserve:lstm", shape,
-                        {shape.x, gate_columns(shape, shape.weight_x, 0, 4), shape.inputs,
+                        {shape.x, gate_columns(shape, kWeightX, 0, 4), shape.inputs,
                          4 * shape.units, of_hidden.width()},
                         {of_hidden}),
         activations(given),
@@ -196,7 +196,7 @@ KernelPtr make_lstm(const RecurrentShape& shape, LstmActivations activations, DT
                     DType cell) {
   const SingleThreaded single_threaded;
   const Panels from_hidden(shape.x == DType::uint8 ? DType::uint8 : DType::float32,
-                           gate_columns(shape, shape.weight_h, 0, 4), shape.units, 4 * shape.units);
+                           gate_columns(shape, kWeightH, 0, 4), shape.units, 4 * shape.units);
   return std::make_shared<Lstm>(shape, from_hidden, activations, hidden, cell);
 }
 

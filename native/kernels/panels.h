@@ -25,6 +25,7 @@ struct PanelSource {
   // stage() and pack() round float operands to this: to int8, or to bfloat16 if the CPU has
   // instructions for it. Tiles still hold real values.
   DType precision = DType::float32;
+  bool meets_few_rows = false;  // at a time, as in a step of a recurrent layer
 };
 
 // The real values behind int8 operands.

@@ -43,9 +43,9 @@ std::vector<float> largest_groups(const float* weights, Index depth, Index width
 }  // namespace
 
 // A call of oneDNN takes longer than a few rows do, and a model's weights come from beyond the L2
-// cache, which our loop fetches ahead. AMX outruns it all the same.
+// cache, which our loop fetches ahead. AMX outruns it only on many rows.
 DotProduct Panels::find_dot_loop() const {
-  if (has_amx() || width_ % ByteLayout::kStrip != 0) return nullptr;
+  if ((has_amx() && !source_.meets_few_rows) || width_ % ByteLayout::kStrip != 0) return nullptr;
   if (quantizes()) return has_vnni() ? loops().bytes->vnni : loops().bytes->paired;
   const bool pairs = source_.precision == DType::bfloat16 && computed_ == DType::bfloat16;
   return pairs ? loops().bytes->bfloat16 : nullptr;

@@ -14,11 +14,13 @@
 namespace kernelserve {
 
 // Some of a weight's blocks of columns, in the order in which a panel is to hold them.
-inline PanelSource gate_columns(const RecurrentShape& shape, DType dtype, Index first,
+inline PanelSource gate_columns(const RecurrentShape& shape, recurrent::Input weight, Index first,
                                 Index count) {
   const auto blocks = shape.gate_blocks.begin() + first;
   const auto gates = static_cast<Index>(shape.gate_blocks.size());
-  return {dtype, {gates * shape.units, 1}, 1, {blocks, blocks + count}, shape.precision};
+  const bool of_hidden = weight == recurrent::kWeightH;
+  const DType dtype = of_hidden ? shape.weight_h : shape.weight_x;
+  return {dtype, {gates * shape.units, 1}, 1, {blocks, blocks + count}, shape.precision, of_hidden};
 }
 
 // What a plan keeps of an LSTM or a GRU.

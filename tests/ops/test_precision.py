@@ -16,7 +16,7 @@ NOISE = {"float32": 1e-5, "bfloat16": 0.004, "int8": 0.02}
 
 @pytest.fixture(scope="module")
 def servers(everywhere):
-    """oneDNN multiplies with AMX, or without our AVX-512 loops. Otherwise those do."""
+    """Our AVX-512 loops multiply, unless the CPU has AMX or they are turned off."""
     with (
         serve(env={"KERNELSERVE_ISA": "avx2"}) as by_onednn,
         serve(env={"ONEDNN_MAX_CPU_ISA": "AVX512_CORE_BF16"}) as without_amx,
