@@ -1,7 +1,7 @@
 """Draws the README's chart. It runs in the environment that has Matplotlib."""
 
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import matplotlib.pyplot as plt
@@ -53,7 +53,7 @@ def _draw_panel(axes: Axes, panel: Panel) -> None:
     """Rows differ a thousandfold, so a bar's length is relative, and its label is not."""
     names, results = _names(panel), list(panel.results.values())
     ours = [name for name in names if name.startswith("kernelserve")]
-    fastest = [min((s[n] for n in s if n not in ours), key=lambda s: s.median) for s in results]
+    fastest = [_fastest_peer(series, ours) for series in results]
     height = GROUP_HEIGHT / len(names)
     colours = OUR_COLOURS[: len(ours)] + PEER_COLOURS
     for place, (name, colour) in enumerate(zip(names, colours, strict=False)):
@@ -70,7 +70,7 @@ def _draw_panel(axes: Axes, panel: Panel) -> None:
     axes.set_yticks(range(len(results)), [textwrap.fill(row, LABEL_WIDTH) for row in panel.results])
     axes.set_ylim(len(results) - 0.5, -0.5)
     axes.set_xticks([0, 1], ["0", "1x"])
-    axes.margins(x=0.35)
+    axes.margins(x=0.42)
     axes.set_title(panel.title, loc="left", fontweight="bold", pad=20)
     axes.legend(
         loc="lower left",
@@ -83,6 +83,12 @@ def _draw_panel(axes: Axes, panel: Panel) -> None:
         handlelength=0.8,
         handletextpad=0.3,
     )
+
+
+def _fastest_peer(series: Mapping[str, Series], ours: Sequence[str]) -> Series:
+    """By the ratios within each round, as in the report's tables."""
+    peers = (each for name, each in series.items() if name not in ours)
+    return min(peers, key=lambda peer: peer.over(series[ours[0]]))
 
 
 def _amount(series: Series, as_rate: bool) -> str:
