@@ -64,7 +64,7 @@ test-sanitized: $(VENV)/.built $(VENV)/.extra-test $(VENV)/.extra-torch
 	.ci/sanitized memory -n $(WORKERS) $(ARGS)
 
 test-races: $(VENV)/.built $(VENV)/.extra-test
-	.ci/sanitized races $(ARGS)
+	.ci/sanitized races -n $(WORKERS) $(ARGS)
 
 test-onednn-current:
 	.ci/onednn-current -n $(WORKERS) $(ARGS)
