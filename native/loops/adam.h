@@ -13,7 +13,8 @@ void adam_floats(const AdamStep step, const float* grad, float* first, float* se
     const float m = first[i] = step.beta1 * first[i] + step.first_weight * grad[i];
     const float v = second[i] = step.beta2 * second[i] + step.second_weight * grad[i] * grad[i];
     const float root = __builtin_sqrtf(v) * step.root_scale + step.epsilon;
-    const float decaying = step.decay == 0 ? 0 : param[i];  // an infinite one must not become NaN
+    // An infinite parameter would give NaN.
+    const float decaying = __builtin_fabsf(param[i]) < __builtin_inff() ? param[i] : 0;
     param[i] -= step.decay * decaying + step.size * (m / root);
   });
 }

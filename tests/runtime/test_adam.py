@@ -135,9 +135,10 @@ def test_a_slight_decay_is_not_rounded_to_a_float_near_one(server, new_variable)
     assert np.count_nonzero(read(server, ref) != reference.param) < 4
 
 
-def test_an_infinite_parameter_stays_so(server, new_variable):
+@pytest.mark.parametrize("options", [{}, UNUSUAL])
+def test_an_infinite_parameter_stays_so(server, new_variable, options):
     ref = new_variable(np.full(40, -np.inf, np.float32))
-    ok(adam(server, ref, normal(40)))
+    ok(adam(server, ref, normal(40), RATE | options))
     assert_array_equal(read(server, ref), -np.inf)
 
 
