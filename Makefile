@@ -10,7 +10,11 @@ ARGS ?=
 WORKERS ?= 2
 
 BIN := $(abspath $(VENV))/bin
-NATIVE := $(wildcard native/*/*.cpp native/*/*.h)
+NATIVE := $(shell find native -name '*.cpp' -o -name '*.h')
+# The other builds hold a copy of the Python too.
+SOURCES := pyproject.toml \
+  $(shell find native service client/kernelserve_client -name __pycache__ -prune -o -type f -print)
+CONDA := build/onednn-current
 INSTALL = $(BIN)/pip install --quiet --no-build-isolation -C build-dir=$(VENV)/build $(BUILD_OPTIONS) -e
 export PATH := $(BIN):$(abspath build/tools/bin):$(PATH)
 # The tests start hundreds of servers, and each would compile the source again.
@@ -30,44 +34,45 @@ test: $(VENV)/.built $(VENV)/.extra-test
 	$(BIN)/pytest -n $(WORKERS) $(ARGS)
 
 test-torch: $(VENV)/.built $(VENV)/.extra-test $(VENV)/.extra-torch
-	$(BIN)/pytest -n $(WORKERS) tests/*/test_*_torch.py $(ARGS)
+	$(BIN)/pytest -n $(WORKERS) --suite=torch $(ARGS)
 
 test-models: $(VENV)/.built $(VENV)/.extra-test $(VENV)/.extra-models
-	$(BIN)/pytest tests/models $(ARGS)
+	$(BIN)/pytest --suite=models $(ARGS)
 
 test-examples: $(VENV)/.built $(VENV)/.extra-test $(VENV)/.extra-examples
-	$(BIN)/pytest -m examples $(ARGS)
+	$(BIN)/pytest --suite=examples $(ARGS)
 
 test-compatibility: $(VENV)/.built $(VENV)/.extra-test $(VENV)/.extra-examples
-	$(BIN)/pytest -m compatibility tests/compatibility $(ARGS)
+	$(BIN)/pytest --suite=compatibility $(ARGS)
 
 test-packaging: $(VENV)/.built $(VENV)/.extra-test $(VENV)/.extra-torch
-	$(BIN)/pytest -m packaging tests/packaging $(ARGS)
+	$(BIN)/pytest --suite=packaging $(ARGS)
 
 test-browser: $(VENV)/.built $(VENV)/.extra-test $(VENV)/.extra-browser
-	$(BIN)/pytest tests/browser $(ARGS)
+	$(BIN)/pytest --suite=browser $(ARGS)
 
 test-deploy: $(VENV)/.built $(VENV)/.extra-test
 	deploy/install-tools.sh build/tools
-	$(BIN)/pytest -m deploy tests/deploy $(ARGS)
+	$(BIN)/pytest --suite=deploy $(ARGS)
 
 test-compose: image
 	tests/deploy/guest.sh build/guest
-	$(BIN)/pytest tests/deploy/check_compose.py $(ARGS)
+	$(BIN)/pytest --suite=compose $(ARGS)
 
 test-arm: $(VENV)/.built $(VENV)/.extra-test
 	deploy/install-tools.sh build/tools
 	tests/deploy/arm.sh build/arm
-	$(BIN)/pytest tests/deploy/check_arm.py $(ARGS)
+	$(BIN)/pytest --suite=arm $(ARGS)
 
-test-sanitized: $(VENV)/.built $(VENV)/.extra-test $(VENV)/.extra-torch
-	.ci/sanitized memory -n $(WORKERS) $(ARGS)
+test-sanitized: build/sanitized/.built $(VENV)/.extra-test $(VENV)/.extra-torch
+	.ci/sanitized test sanitized -n $(WORKERS) $(ARGS)
 
-test-races: $(VENV)/.built $(VENV)/.extra-test
-	.ci/sanitized races -n $(WORKERS) $(ARGS)
+test-races: build/races/.built $(VENV)/.extra-test
+	.ci/sanitized test races -n $(WORKERS) $(ARGS)
 
-test-onednn-current:
-	.ci/onednn-current -n $(WORKERS) $(ARGS)
+test-onednn-current: $(CONDA)/.built
+	$(CONDA)/bin/python -c 'from kernelserve import _native; print(_native.info())'
+	$(CONDA)/bin/python -m pytest -n $(WORKERS) --suite=onednn-current $(ARGS)
 
 lint: $(VENV)/.built $(VENV)/.extra-lint
 	$(BIN)/ruff check .
@@ -91,7 +96,7 @@ soak: $(VENV)/.built
 image: $(VENV)/.built $(VENV)/.extra-test
 	deploy/install-tools.sh build/tools
 	docker/build.sh
-	$(BIN)/pytest tests/deploy/check_image.py
+	$(BIN)/pytest --suite=image
 
 clean:
 	rm -rf build $(VENV)
@@ -111,4 +116,23 @@ $(VENV)/.built: $(VENV)/.tools $(NATIVE) native/CMakeLists.txt native/onednn.cma
 .PRECIOUS: $(VENV)/.extra-%
 $(VENV)/.extra-%: $(VENV)/.tools
 	$(INSTALL) '.[$*]'
+	touch $@
+
+build/sanitized/.built build/races/.built: build/%/.built: $(VENV)/.built $(SOURCES) .ci/sanitized
+	.ci/sanitized build $*
+	touch $@
+
+# conda-forge's current oneDNN, with its Python and its compiler.
+$(CONDA)/.created:
+	micromamba create --yes --quiet --prefix $(abspath $(CONDA)) --channel conda-forge \
+	  python=3.11 pip cxx-compiler 'onednn=*=omp*'
+	touch $@
+
+# -O1 compiles in a third of the time. The development build checks for uninitialised values, where
+# the optimiser can tell more.
+$(CONDA)/.built: $(CONDA)/.created $(SOURCES)
+	micromamba run --prefix $(abspath $(CONDA)) $(abspath $(CONDA))/bin/python -m pip install --quiet \
+	  '.[test,torch]' -C cmake.define.KERNELSERVE_ONEDNN_ROOT=$(abspath $(CONDA)) \
+	  -C cmake.define.KERNELSERVE_WERROR=ON \
+	  -C 'cmake.define.CMAKE_CXX_FLAGS_RELEASE=-O1 -DNDEBUG -Wno-error=maybe-uninitialized'
 	touch $@

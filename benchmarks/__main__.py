@@ -17,7 +17,7 @@ from benchmarks.suites import CHARTED, SUITES
 from benchmarks.worker import Worker
 
 ROUNDS, QUICK_ROUNDS = 7, 3
-RELEASE = "b5f877c"
+RELEASE = "fe1b898"
 README_CHART = ROOT / "docs" / "benchmark.png"
 
 

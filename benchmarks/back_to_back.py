@@ -13,7 +13,7 @@ from benchmarks.cases import Case
 from benchmarks.server import Server
 from benchmarks.timing import WARM_UP_SHARE
 
-FEWEST_STEPS, MOST_STEPS = 4, 1500
+FEWEST_STEPS, MOST_STEPS = 4, 1000
 
 
 def back_to_back(
@@ -23,30 +23,15 @@ def back_to_back(
     inputs = {name: {"ref": each.name} for name, each in residents.items()}
 
     def run(count: int) -> list[float]:
-        steps = [
-            {
-                "op": case.op,
-                "inputs": inputs,
-                "attrs": case.attrs,
-                "outputs": {case.output: f"r{n}"},
-            }
-            for n in range(count)
-        ]
-        # An element of each result is returned, or the server would drop the step as dead.
-        corner = {"starts": [0] * wanted.ndim, "ends": [1] * wanted.ndim}
-        uses = [
-            {"op": "slice", "inputs": {"x": f"r{n}"}, "attrs": corner, "outputs": {"out": f"e{n}"}}
-            for n in range(count)
-        ]
         last = f"r{count - 1}"
         program = {
-            "steps": [step for pair in zip(steps, uses, strict=True) for step in pair],
+            "steps": [step for n in range(count) for step in _steps(case, inputs, n)],
             "outputs": [last, *(f"e{n}" for n in range(count))],
         }
         reply = _post(server, program)
         found = np.frombuffer(reply["outputs"][last]["data"], np.float32).reshape(wanted.shape)
         reference.check(case.name, found, wanted, "float32")
-        return [kernel["compute_us"] for kernel in reply["kernels"][::2]]
+        return [kernel["compute_us"] for kernel in reply["kernels"][::3]]
 
     fastest = min(run(2 * FEWEST_STEPS))
 
@@ -56,6 +41,22 @@ def back_to_back(
         return run(untimed + count)[untimed:]
 
     return Contender(turn, (server,))
+
+
+def _steps(case: Case, inputs: dict[str, Any], n: int) -> list[dict[str, Any]]:
+    """The operator, and then one element of its result, or the server would drop it as dead. The
+    result is flattened first, or the server would compute only that element's row."""
+    first = {"starts": [0], "ends": [1]}
+    return [
+        {"op": case.op, "inputs": inputs, "attrs": case.attrs, "outputs": {case.output: f"r{n}"}},
+        {
+            "op": "reshape",
+            "inputs": {"x": f"r{n}"},
+            "attrs": {"shape": [-1]},
+            "outputs": {"out": f"f{n}"},
+        },
+        {"op": "slice", "inputs": {"x": f"f{n}"}, "attrs": first, "outputs": {"out": f"e{n}"}},
+    ]
 
 
 def _post(server: Server, program: dict[str, Any]) -> Any:

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import sysconfig
 import tempfile
 import venv
 from collections.abc import Callable
@@ -22,12 +23,23 @@ REQUIREMENTS = {
     "mosec": [ONNXRUNTIME, "mosec==0.9.8", "msgpack"],
     "fastapi": [ONNXRUNTIME, "fastapi", "uvicorn", "uvloop", "httptools", "msgpack"],
     "chart": ["matplotlib"],
+    "optimum": ["optimum-onnx==0.1.0"],
+    "genai": ["onnxruntime-genai==0.18.0", "onnx-ir"],
+    "llama": ["llama-cpp-python==0.3.38", "gguf"],  # compiled for this CPU
+    "openvino-genai": ["openvino-genai==2026.4.1.0", "optimum-intel[nncf]"],
 }
+# These also see the project's own packages, such as PyTorch, wherever they have no other version.
+EXTENDING = {"optimum", "genai", "llama", "openvino-genai"}
 
 
 def python(name: str) -> Path:
     """The interpreter of a peer's environment."""
-    return _environment(name, REQUIREMENTS[name], lambda pip: _run(*pip, *REQUIREMENTS[name]))
+
+    def install(pip: list[object]) -> None:
+        _run(*pip, "install", "-qq", *REQUIREMENTS[name])
+        _run(*pip, "uninstall", "-qq", "--yes", "openvino-telemetry")
+
+    return _environment(name, REQUIREMENTS[name], install)
 
 
 def baseline(revision_or_python: str) -> Path:
@@ -43,7 +55,7 @@ def baseline(revision_or_python: str) -> Path:
         with tempfile.TemporaryDirectory() as source:
             _run("git", "archive", "--output", f"{source}/files.tar", commit)
             _run("tar", "--extract", "--file", f"{source}/files.tar", "--directory", source)
-            _run(*pip, source)
+            _run(*pip, "install", "-qq", source)
 
     return _environment(f"kernelserve-{commit[:12]}", [commit], install)
 
@@ -57,7 +69,10 @@ def _environment(name: str, contents: list[str], install: Callable[[list[object]
     if not receipt.exists() or receipt.read_text() != wanted:
         print(f"Installing {name} into {folder}", file=sys.stderr)
         venv.create(folder, clear=True, symlinks=True)
-        install([sys.executable, "-m", "pip", "--python", interpreter, "install", "-qq"])
+        if name in EXTENDING:
+            packages = sysconfig.get_path("purelib", vars={"base": folder})
+            Path(packages, "project.pth").write_text(sysconfig.get_path("purelib"))
+        install([sys.executable, "-m", "pip", "--python", interpreter])
         receipt.write_text(wanted)
     return interpreter
 

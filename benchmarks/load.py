@@ -31,7 +31,7 @@ def crowd(
 
     async def load(client: AsyncClient, seconds: float) -> float:
         start, answers = time.perf_counter(), []
-        numbers = _passes(len(requests), start + seconds)
+        numbers = passes(len(requests), start + seconds)
 
         async def caller() -> None:
             for number in numbers:
@@ -51,7 +51,7 @@ def crowd(
     return Contender(lambda seconds: asyncio.run(turn(seconds)), (server,))
 
 
-def _passes(count: int, end: float) -> Iterator[int]:
+def passes(count: int, end: float) -> Iterator[int]:
     yield from range(count)
     while time.perf_counter() < end:
         yield from range(count)

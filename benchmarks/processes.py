@@ -26,12 +26,13 @@ class Process:
         command: Sequence[object],
         env: Mapping[str, str] | None = None,
         pass_fds: Sequence[int] = (),
+        cwd: Path | str = ROOT,
     ) -> None:
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 (closed on exit)
         self._popen = subprocess.Popen(
             [str(word) for word in command],
             env={**os.environ, **(env or {})},
-            cwd=ROOT,
+            cwd=cwd,
             stdin=subprocess.DEVNULL,
             stdout=self._log,
             stderr=subprocess.STDOUT,

@@ -2,6 +2,7 @@
 
 import http.client
 import sys
+import tempfile
 from collections.abc import Mapping
 from contextlib import closing
 from typing import Any
@@ -27,7 +28,10 @@ class Server(Process):
         self.url = f"http://{LOOPBACK}:{self.port}"
         self.client = Client(self.url)
         address = "--host", LOOPBACK, "--port", self.port
-        super().__init__([python, "-m", "kernelserve", "serve", *address, *flags], env)
+        # Its variables go to a folder of its own, and not while something is being timed.
+        self._folder = tempfile.TemporaryDirectory()
+        command = [python, "-m", "kernelserve", "serve", *address, "--checkpoint-interval", 0]
+        super().__init__([*command, *flags], env, cwd=self._folder.name)
 
     def __enter__(self) -> "Server":
         try:
@@ -40,6 +44,7 @@ class Server(Process):
     def __exit__(self, *_: object) -> None:
         self.client.close()
         super().__exit__()
+        self._folder.cleanup()
 
     def reload(self) -> None:
         with closing(http.client.HTTPConnection(LOOPBACK, self.port, timeout=60)) as connection:

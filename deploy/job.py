@@ -32,7 +32,7 @@ def main() -> None:
             total.delete()
 
     np.testing.assert_allclose(mean, batches.mean(axis=0) @ weights, atol=1e-4)
-    print(f"The mean of {BATCHES} products matches NumPy's.")
+    print(f"The mean of {BATCHES} matmuls matches NumPy's.")
 
 
 if __name__ == "__main__":

@@ -66,8 +66,11 @@ ENTRYPOINT ["python"]
 FROM runtime AS server
 COPY --from=server-build /opt/kernelserve /opt/kernelserve
 COPY --chmod=644 docker/healthcheck.py /opt/kernelserve/healthcheck.py
-ENV KERNELSERVE_HOST=:: \
+ENV HF_HOME=/data/huggingface \
+    KERNELSERVE_HOST=:: \
     KERNELSERVE_PORT=8000
+# So a volume at /data keeps the variables, with no setting.
+WORKDIR /data
 EXPOSE 8000
 HEALTHCHECK --interval=10s --timeout=5s --start-period=5m \
     CMD ["python", "-I", "-S", "/opt/kernelserve/healthcheck.py"]

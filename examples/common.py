@@ -39,7 +39,7 @@ def check(claim: str, holds: bool) -> None:
 
 @contextlib.contextmanager
 def _own_server(flags: tuple[str, ...]) -> Iterator[str]:
-    command = [sys.executable, "-m", "kernelserve", "serve", "--port", "0", *flags]
+    command = [sys.executable, "-m", "kernelserve", "serve", "--port", "0", "--no-data-dir", *flags]
     # Settings meant for another server, such as its data folder, must not reach this one.
     env = {name: value for name, value in os.environ.items() if not name.startswith("KERNELSERVE_")}
     with tempfile.NamedTemporaryFile() as file:

@@ -9,7 +9,7 @@ set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
-set(CMAKE_INTERPROCEDURAL_OPTIMIZATION OFF) # it would mix the instruction sets of the loops
+set(CMAKE_INTERPROCEDURAL_OPTIMIZATION OFF) # it would mix the instruction sets of the microkernels
 
 find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(pybind11 CONFIG REQUIRED)
@@ -27,8 +27,8 @@ if(KERNELSERVE_SANITIZE)
   add_link_options(${sanitizers})
 endif()
 
-file(GLOB sources CONFIGURE_DEPENDS core/*.cpp kernels/*.cpp bindings/*.cpp)
-pybind11_add_module(_native NO_EXTRAS ${sources} loops/dispatch.cpp)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS core/*.cpp kernels/*.cpp bindings/*.cpp)
+pybind11_add_module(_native NO_EXTRAS ${sources} microkernels/dispatch.cpp)
 target_link_libraries(_native PRIVATE OpenMP::OpenMP_CXX Threads::Threads)
 install(TARGETS _native DESTINATION kernelserve)
 
@@ -43,24 +43,25 @@ if(NOT eigen_headers)
 endif()
 
 install(FILES EIGEN-NOTICE DESTINATION kernelserve)
+set_source_files_properties(kernels/signal/fft.cpp PROPERTIES COMPILE_OPTIONS "-isystem${eigen_headers}")
 
 # Eigen's sine sets this for itself, and GCC inlines nothing into it that was built otherwise.
-set_source_files_properties(loops/library.cpp PROPERTIES COMPILE_OPTIONS -ftrapping-math)
+set_source_files_properties(microkernels/library.cpp PROPERTIES COMPILE_OPTIONS -ftrapping-math)
 
-# The vector loops are compiled once for each instruction set, and one is picked at run time.
-function(add_loops isa)
-  add_library(loops_${isa} OBJECT loops/loops.cpp loops/library.cpp)
-  target_include_directories(loops_${isa} SYSTEM PRIVATE "${eigen_headers}")
-  target_compile_definitions(loops_${isa} PRIVATE KERNELSERVE_LOOPS=${isa})
-  target_compile_options(loops_${isa} PRIVATE -fopenmp-simd -fno-math-errno -fno-trapping-math
+# The microkernels are compiled once for each instruction set, and one is picked at run time.
+function(add_microkernels isa)
+  add_library(microkernels_${isa} OBJECT microkernels/microkernels.cpp microkernels/library.cpp)
+  target_include_directories(microkernels_${isa} SYSTEM PRIVATE "${eigen_headers}")
+  target_compile_definitions(microkernels_${isa} PRIVATE KERNELSERVE_TARGET=${isa})
+  target_compile_options(microkernels_${isa} PRIVATE -fopenmp-simd -fno-math-errno -fno-trapping-math
                                               -ffp-contract=fast ${ARGN})
-  target_link_libraries(_native PRIVATE loops_${isa})
+  target_link_libraries(_native PRIVATE microkernels_${isa})
 endfunction()
 
-add_loops(baseline)
+add_microkernels(baseline)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  add_loops(avx2 -mavx2 -mfma)
-  add_loops(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mprefer-vector-width=512)
+  add_microkernels(avx2 -mavx2 -mfma -mf16c)
+  add_microkernels(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mprefer-vector-width=512)
 endif()
 
 include(onednn.cmake)

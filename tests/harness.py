@@ -107,19 +107,19 @@ class Server:
 QUEUEING = [
     sys.executable,
     "-c",
-    "from kernelserve import cli; from kernelserve.runtime import scheduler; "
+    "from kernelserve import cli; from kernelserve.runtime.scheduling import scheduler; "
     "scheduler._TINY_WORK = -1; cli.main()",
 ]
 
 
 @contextlib.contextmanager
-def serve(*flags, env=None, port=0, wait=True, program=None):
+def serve(*flags, env=None, port=0, wait=True, program=None, cwd=None):
     """Run `kernelserve serve`. It is listening on entry and, unless `wait` is false, ready."""
     program = program or [sys.executable, "-m", "kernelserve"]
     command = [str(word) for word in (*program, "serve", "--port", port, *flags)]
     with tempfile.NamedTemporaryFile(suffix=".log") as log:
         process = subprocess.Popen(
-            command, stdout=log, stderr=subprocess.STDOUT, env=os.environ | (env or {})
+            command, stdout=log, stderr=subprocess.STDOUT, env=os.environ | (env or {}), cwd=cwd
         )
         try:
             server = Server(process, Path(log.name))

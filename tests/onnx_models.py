@@ -1,25 +1,33 @@
-"""Small ONNX models for tests, and a way to run them through the planner without a server."""
+"""Small ONNX models for tests, and a way to run them without a server."""
+
+import asyncio
+import functools
 
 import numpy as np
 import onnxruntime
 
 import onnx
-from kernelserve import _native
-from kernelserve.errors import ServiceError
-from kernelserve.formats.onnx import NeedsSizes, read_bytes
-from kernelserve.ir import sizes
+from kernelserve.commands.check.parts import lone_runner
+from kernelserve.formats.onnx import read_bytes
+from kernelserve.formats.options import Options
 from kernelserve.lowering.cost import Limits
-from kernelserve.lowering.planner import Sizes, build_plan
-from kernelserve.lowering.slots import Slot
-from kernelserve.passes import optimize, prepared
-from kernelserve.wire import Tensor, from_array, to_array
+from kernelserve.messages import Caller
+from kernelserve.models.binder import bind
+from kernelserve.models.compiler import Compiler
+from kernelserve.models.importing import from_onnx
+from kernelserve.runtime.binding.binding import Binding
+from kernelserve.runtime.plans import invocation
+from kernelserve.settings import Settings
+from kernelserve.state.store import Store
+from kernelserve.wire import from_array, to_array
 
 LIMITS = Limits(memory=1 << 30, work=1e12, rank=12)
+SETTINGS = Settings(max_rank=LIMITS.rank)
 
 
 def parse(text, opset=18, functions="", **weights):
     """A model from a graph in ONNX's text format, with arrays as initializers."""
-    header = f'<ir_version: 10, opset_import: ["": {opset}, "local": 1]>'
+    header = f'<ir_version: 10, opset_import: ["": {opset}, "local": 1, "com.microsoft": 1]>'
     model = onnx.parser.parse_model(f"{header} model {text} {functions}")
     for name, array in weights.items():
         model.graph.initializer.append(onnx.numpy_helper.from_array(np.asarray(array), name))
@@ -30,32 +38,21 @@ def load(model, limits=LIMITS, **external):
     return read_bytes(model.SerializeToString(), limits, external)
 
 
+@functools.lru_cache(1)
+def imported(model):
+    return from_onnx(model, Binding(Store(0, holds_variables=False), SETTINGS), "test", Options())
+
+
 def run(model, inputs, outputs=None, limits=LIMITS):
-    """The outputs of a loaded model, by name."""
+    """The outputs of a loaded model, by name, by the same way as in a server."""
     tensors = {name: from_array(np.asarray(inputs[name])) for name in model.inputs}
-    outputs = list(outputs or model.outputs)
-    try:
-        graph = model.graph(outputs)
-    except NeedsSizes:
-        shapes = {name: tensor.shape for name, tensor in tensors.items()}
-        graph = model.graph(outputs, shapes, {name: tensors[name] for name in model.deciding})
-    dims = {
-        sizes.name_of(size): actual
-        for value, tensor in zip(graph.inputs, tensors.values(), strict=True)
-        for size, actual in zip(value.type.shape, tensor.shape, strict=True)
-    }
-    ready, slots, residents = prepared(optimize(graph, model.evaluator))
-    feeds = [Slot(each.dtype, each.shape, feed) for feed, each in enumerate(tensors.values())]
-    plan = build_plan(ready, Sizes([*feeds, *slots], dims, {}), limits)
-    buffers = [*(each.data for each in tensors.values()), *residents, *plan.numbers]
-    try:
-        results = plan.executable.run(buffers, None)[0]
-    except _native.StepFailed as failure:
-        raise ServiceError("invalid_value", failure.args[1]) from None
-    return {
-        name: to_array(Tensor(slot.dtype, slot.shape, data))
-        for (name, slot), data in zip(plan.outputs.items(), results, strict=True)
-    }
+    bound = bind(imported(model), tensors, outputs)
+    if model.is_cut:
+        result = asyncio.run(lone_runner(limits).run(bound, Caller()))
+    else:
+        call = invocation.admit(Compiler().compile(bound, limits), bound.binding, "miss", limits)
+        result = invocation.run(call, None)
+    return {name: to_array(each) for name, each in result.outputs.items()}
 
 
 def reference(model, inputs):

@@ -8,10 +8,8 @@ from kernelserve.ir import sizes
 from kernelserve.ir.graph import Graph, Value
 from kernelserve.ir.types import TensorType
 from kernelserve.lowering.cost import Limits
-from kernelserve.lowering.planner import Sizes, build_plan
-from kernelserve.lowering.slots import Slot
 from kernelserve.ops import ALL_OPERATORS
-from kernelserve.passes import optimize, prepared
+from kernelserve.passes import optimize, planner_of
 from kernelserve.passes.constants import Evaluator, constant
 from kernelserve.wire import Tensor, from_array, to_array
 
@@ -101,10 +99,8 @@ def operators(graph):
 
 
 def run(graph, feeds, dims):
-    runnable, tensors = prepared(graph), list(map(from_array, feeds))
-    slots = [Slot(each.dtype, each.shape, feed) for feed, each in enumerate(tensors)]
-    plan = build_plan(runnable.prepared, Sizes([*slots, *runnable.slots], dims, {}), LIMITS)
-    buffers = [*(each.data for each in tensors), *runnable.residents, *plan.numbers]
+    plan = planner_of(graph).plan(dims, {}, LIMITS)
+    buffers = [*(from_array(each).data for each in feeds), *plan.own_inputs]
     results = zip(plan.outputs.values(), plan.executable.run(buffers, None)[0], strict=True)
     return [to_array(Tensor(slot.dtype, slot.shape, data)) for slot, data in results]
 

@@ -38,10 +38,33 @@ def reshaper():
     return parse("(float[n] x, int64[2] shape) => (float[a, b] y) { y = Reshape(x, shape) }")
 
 
+def detector(stride=32):
+    """As YOLO does, it joins a coarse map to a fine one, so its image must be `stride` wide."""
+    text = f"""(float[batch, 3, height, width] image) => (y) {{
+        coarse = Conv<strides = [{stride}, {stride}]>(image, kernel)
+        up = Resize(coarse, , scales)
+        both = Concat<axis = 1>(up, image)
+        shape = Shape(both)
+        columns = Gather(shape, last)
+        limit = Cast<to = 1>(columns)
+        grid = Range(zero, limit, one)
+        placed = Add(both, grid)
+        y = GlobalMaxPool(placed)
+    }}"""
+    numbers = {
+        "kernel": np.ones((1, 3, 1, 1)),
+        "scales": [1, 1, stride, stride],
+        "zero": 0,
+        "one": 1,
+    }
+    floats = {name: np.array(value, np.float32) for name, value in numbers.items()}
+    return parse(text, last=np.array(3), **floats)
+
+
 def unsupported():
-    text = """(float[2, 2] x) => (float[2, 2] y, int64[2, n] z) {
+    text = """(float[2, 2] x) => (float[2, 2] y, float[n] z) {
         [first] y = Det(x)
-        [second] z = NonZero(x)
+        [second] z = Unique(x)
     }"""
     return parse(text)
 

@@ -1,4 +1,4 @@
-"""Real models as their users would export them, for the benchmarks and for tests/models."""
+"""Real models as their users would export them, for the benchmarks and for tests/real_models."""
 
 import subprocess
 import sys
@@ -20,8 +20,9 @@ WORD_IDS = 1000, 30_000
 class Model:
     name: str
     inputs: Callable[..., Arrays]  # seeded inputs, from a batch size and a length if it has one
-    shapes: tuple[tuple[int, ...], tuple[int, ...]]  # the first, of batch 1, is the one timed
+    shapes: tuple[tuple[int, ...], tuple[int, ...]]  # the first is the one timed
     quantised_from: str | None = None
+    is_optimised: bool = False  # by ONNX Runtime's tools, into its own operators
 
     def samples(self) -> list[Arrays]:
         return [self.inputs(*shape) for shape in self.shapes]
@@ -64,19 +65,29 @@ def spectrograms(batch: int) -> Arrays:
     return noise("input_features", batch, 80, 3000)
 
 
+def text_lines(batch: int, width: int) -> Arrays:
+    return noise("x", batch, 3, 48, width)
+
+
 sound = partial(noise, "input_values")
 
 TEXT = (1, 128), (3, 23)
-SOUND = (1, 48_000), (2, 17_000)  # samples, at 16 kHz
+IMAGES = (1, 224), (2, 160)
+SOUND = (1, 24_000), (2, 17_000)  # samples, at 16 kHz
 
 MODELS = {
     model.name: model
     for model in [
         Model("minilm", typed_sentences, TEXT),
         Model("minilm-int8", typed_sentences, TEXT, quantised_from="minilm"),
+        Model("minilm-optimised", typed_sentences, TEXT, is_optimised=True),
+        Model("minilm-int4", typed_sentences, TEXT, quantised_from="minilm"),
         Model("distilbert", sentences, TEXT),
         Model("distilgpt2", sentences, TEXT),
-        Model("resnet50", images, ((1, 224), (2, 160))),
+        Model("resnet18", images, IMAGES),
+        Model("resnet50", images, IMAGES),
+        Model("ocr-recogniser", text_lines, ((1, 320), (2, 200))),
+        Model("ocr-classifier", text_lines, ((6, 192), (1, 192))),  # RapidOCR's batch is 6
         Model("whisper", spectrograms, ((1,), (2,))),
         Model("conformer", sound, SOUND),
         Model("conformer-qdq", sound, SOUND, quantised_from="conformer"),

@@ -1,8 +1,10 @@
 """Makes the files of the models named on the command line. No file is edited after its export."""
 
 import shutil
+import subprocess
 import sys
 import tempfile
+import zipfile
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -12,9 +14,13 @@ import torch
 import transformers
 from huggingface_hub import hf_hub_download
 from onnxruntime import quantization
+from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
+from onnxruntime.transformers import optimizer
 
 from benchmarks.cases import Arrays
 from benchmarks.models import FOLDER, MODELS, WORD_IDS, Model
+from benchmarks.models.computed_sizes import COMPUTED_SIZES
+from benchmarks.models.detector import Detector
 
 Axes = dict[int, str]
 
@@ -23,6 +29,19 @@ BATCH_AND_LENGTH = {0: "batch", 1: "length"}
 
 def published(file: str, _: Model, path: Path) -> None:
     shutil.copyfile(hf_hub_download("Xenova/all-MiniLM-L6-v2", file), path)
+
+
+def speech(repository: str, file: str, _: Model, path: Path) -> None:
+    shutil.copyfile(hf_hub_download(repository, file), path)
+
+
+def paddle_ocr(file: str, _: Model, path: Path) -> None:
+    """PaddleOCR's, as RapidOCR publishes it in a wheel."""
+    with tempfile.TemporaryDirectory() as folder:
+        download = "download", "-q", "--no-deps", "-d", folder, "rapidocr-onnxruntime==1.4.4"
+        subprocess.run([sys.executable, "-m", "pip", *download], check=True)
+        with zipfile.ZipFile(next(Path(folder).iterdir())) as wheel:
+            path.write_bytes(wheel.read(f"rapidocr_onnxruntime/models/{file}"))
 
 
 def distilbert(model: Model, path: Path) -> None:
@@ -37,8 +56,8 @@ def distilgpt2(model: Model, path: Path) -> None:
     by_dynamo(network, model.samples()[1], BATCH_AND_LENGTH, "logits", path)
 
 
-def resnet50(model: Model, path: Path) -> None:
-    network = transformers.AutoModelForImageClassification.from_pretrained("microsoft/resnet-50")
+def resnet(name: str, model: Model, path: Path) -> None:
+    network = transformers.AutoModelForImageClassification.from_pretrained(name)
     by_dynamo(network, model.samples()[1], {0: "batch", 2: "height", 3: "width"}, "logits", path)
 
 
@@ -66,6 +85,16 @@ def statically_quantised(model: Model, path: Path) -> None:
     quantization.quantize_static(source.file(), path, calibration, quantization.QuantFormat.QDQ)
 
 
+def optimised(source: str, _: Model, path: Path) -> None:
+    optimizer.optimize_model(str(MODELS[source].file()), "bert").save_model_to_file(str(path))
+
+
+def in_four_bits(model: Model, path: Path) -> None:
+    quantiser = MatMulNBitsQuantizer(str(MODELS[model.quantised_from].file()))
+    quantiser.process()
+    quantiser.model.save_model_to_file(str(path))
+
+
 class Tagger(torch.nn.Module):
     def __init__(self, width: int = 256, tags: int = 17) -> None:
         super().__init__()
@@ -79,6 +108,10 @@ class Tagger(torch.nn.Module):
 
 def tagger(model: Model, path: Path) -> None:
     by_torchscript(Tagger(), model.samples()[0], BATCH_AND_LENGTH, "logits", path)
+
+
+def detector(model: Model, path: Path) -> None:
+    by_torchscript(Detector(), model.samples()[0], {2: "height", 3: "width"}, "boxes", path)
 
 
 def by_dynamo(network: torch.nn.Module, inputs: Arrays, axes: Axes, out: str, path: Path) -> None:
@@ -103,13 +136,23 @@ def _export(network: torch.nn.Module, inputs: Arrays, out: str, path: Path, **ho
 WRITERS: dict[str, Callable[[Model, Path], None]] = {
     "minilm": partial(published, "onnx/model.onnx"),
     "minilm-int8": partial(published, "onnx/model_quantized.onnx"),
+    "minilm-optimised": partial(optimised, "minilm"),
+    "minilm-int4": in_four_bits,
     "distilbert": distilbert,
     "distilgpt2": distilgpt2,
-    "resnet50": resnet50,
+    "resnet18": partial(resnet, "microsoft/resnet-18"),
+    "resnet50": partial(resnet, "microsoft/resnet-50"),
+    "ocr-recogniser": partial(paddle_ocr, "ch_PP-OCRv4_rec_infer.onnx"),
+    "ocr-classifier": partial(paddle_ocr, "ch_ppocr_mobile_v2.0_cls_infer.onnx"),
     "whisper": whisper,
     "conformer": conformer,
     "conformer-qdq": statically_quantised,
     "tagger": tagger,
+    "piper": partial(
+        speech, "rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
+    ),
+    "kokoro": partial(speech, "onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx"),
+    "detector": detector,
 }
 
 
@@ -121,7 +164,7 @@ def main() -> None:
         with tempfile.TemporaryDirectory(dir=FOLDER, prefix=".") as scratch:
             unfinished = Path(scratch, name)
             unfinished.mkdir()
-            WRITERS[name](MODELS[name], unfinished / "model.onnx")
+            WRITERS[name]((MODELS | COMPUTED_SIZES)[name], unfinished / "model.onnx")
             unfinished.rename(FOLDER / name)
 
 

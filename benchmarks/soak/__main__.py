@@ -7,13 +7,14 @@ import sys
 import time
 
 from benchmarks.report import table
-from benchmarks.soak import Finding, mixed, overload, restart, shapes
+from benchmarks.soak import Finding, mixed, overload, restart, shapes, state
 
 TRIALS = {
     "shapes": shapes.run,
     "overload": overload.run,
     "restart": restart.run,
     "mixed": mixed.run,
+    "state": state.run,
 }
 LONGEST_TRIAL_SECONDS = 600
 

@@ -1,13 +1,9 @@
 """Two models, reloads, cancellations, bad inputs and training, all at once on one server."""
 
-import asyncio
 import tempfile
-import time
 from collections import Counter
-from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
-from itertools import cycle
 from pathlib import Path
 
 import numpy as np
@@ -17,50 +13,27 @@ from benchmarks.reference import WrongAnswerError
 from benchmarks.server import Server
 from benchmarks.soak import CALLERS, Finding
 from benchmarks.soak.memory import level
-from benchmarks.soak.revisions import KINDS, WORDS, Answer
+from benchmarks.soak.revisions import KINDS, WORDS
+from benchmarks.soak.served import Served, under_reloads
 from benchmarks.soak.tally import CANCELLED, RIGHT, Tally
 from kernelserve_client import AsyncClient, InvalidRequest, Program, Variable
 
 SECONDS, QUICK_SECONDS = 60, 20
-RELOAD_PAUSE = 0.4
-CANCELLED_SHARE, BAD_SHARE = 0.1, 0.05
-LONGEST_PATIENCE = 0.03  # seconds, of a call that is to be cancelled
+BAD_SHARE = 0.05
 TRAINERS, READERS = 2, 1
 WIDTH, READER_ROWS, READER_STEPS = 256, 512, 16
 
-Attempt = Callable[[np.random.Generator], Awaitable[None]]
 
-
-class Served:
-    """A model that keeps being replaced. Its generations are numbered from 0."""
-
-    def __init__(self, name: str, root: Path) -> None:
-        self.name = name
-        self.loaded = 0
-        self._write = partial(KINDS[name].write, root / name)
-        self._answers: list[Answer] = [self._write(0)]
-        self._generations: dict[str, int] = {}  # by revision
-
-    async def replace(self, server: Server, client: AsyncClient) -> None:
-        (old,) = (each for each in await client.models() if each["name"] == self.name)
-        self._generations[old["revision"]] = self.loaded
-        self._answers.append(await asyncio.to_thread(self._write, self.loaded + 1))
-        await asyncio.to_thread(server.reload)
-        self.loaded += 1
-
-    async def call(self, client: AsyncClient, rng: np.random.Generator) -> None:
-        inputs, oldest = KINDS[self.name].request(rng), self.loaded
-        if rng.random() < BAD_SHARE:
-            inputs["ids"].flat[0] = WORDS
-            with suppress(InvalidRequest):
-                await client.run_model(self.name, inputs)
-                raise WrongAnswerError(f"{self.name}: an unknown word was not refused")
-            return
-        result = await client.run_model(self.name, inputs)
-        generation = self._generations.get(result.revision, len(self._answers) - 1)
-        if generation < oldest:
-            raise WrongAnswerError(f"{self.name}: answered by a revision that had been replaced")
-        reference.check(self.name, result.out, self._answers[generation](inputs))
+async def _call(client: AsyncClient, model: Served, rng: np.random.Generator) -> None:
+    inputs, oldest = KINDS[model.name].request(rng), model.loaded
+    if rng.random() < BAD_SHARE:
+        inputs["ids"].flat[0] = WORDS
+        with suppress(InvalidRequest):
+            await client.run_model(model.name, inputs)
+            raise WrongAnswerError(f"{model.name}: an unknown word was not refused")
+        return
+    result = await client.run_model(model.name, inputs)
+    reference.check(model.name, result.out, model.answer(result.revision, oldest)(inputs))
 
 
 class Training:
@@ -76,7 +49,7 @@ class Training:
         p.output(y=p.matmul(p.input("x", "float32", ["rows", WIDTH]), weight))
         p.sgd(weight, gradient, learning_rate=1, in_place=True)
 
-        # Long work, which others overtake between its first read of the weight and its last.
+        # Long work, which others preempt between its first read of the weight and its last.
         self._reading = p = Program()
         x = p.input("x", "float32", [READER_ROWS, WIDTH])
         products = [p.matmul(p.add(x, step), weight) for step in range(READER_STEPS)]
@@ -104,7 +77,7 @@ class Training:
 
 async def run(quick: bool) -> list[Finding]:
     with tempfile.TemporaryDirectory(prefix="soak-") as root:
-        models = [Served(name, Path(root)) for name in KINDS]
+        models = [Served(Path(root, name), kind.write) for name, kind in KINDS.items()]
         with Server("--models", root) as server:
             async with AsyncClient(server.url, retry_for=0) as client:
                 return await _soak(server, client, models, QUICK_SECONDS if quick else SECONDS)
@@ -115,20 +88,12 @@ async def _soak(
 ) -> list[Finding]:
     gradient = np.random.default_rng(0).integers(-1, 2, (WIDTH, WIDTH)).astype(np.float32)
     training = Training(await client.variable("weight", 0 * gradient), gradient)
-    calls, updates, reads, readings = Tally(), Tally(), Tally(), []
-    roles = [(updates, training.update)] * TRAINERS + [(reads, training.read)] * READERS
-    roles += [(calls, models[n % len(models)].call) for n in range(CALLERS - len(roles))]
-
-    end = time.monotonic() + seconds
-    async with asyncio.TaskGroup() as callers:
-        for seed, (tally, attempt) in enumerate(roles):
-            callers.create_task(_caller(tally, partial(attempt, client), seed, end))
-        for model in cycle(models):
-            await asyncio.sleep(RELOAD_PAUSE)
-            if time.monotonic() > end:
-                break
-            readings.append(server.memory())
-            await model.replace(server, client)
+    calls, updates, reads = Tally(), Tally(), Tally()
+    roles = [(updates, partial(training.update, client))] * TRAINERS
+    roles += [(reads, partial(training.read, client))] * READERS
+    others = range(CALLERS - len(roles))
+    roles += [(calls, partial(_call, client, models[n % len(models)])) for n in others]
+    readings = await under_reloads(server, client, models, roles, seconds)
 
     reloads = " and ".join(str(model.loaded) for model in models)
     return [
@@ -145,13 +110,6 @@ async def _soak(
         await _all_applied(training, updates),
         level(readings[len(readings) // 4 :], "after the first quarter"),
     ]
-
-
-async def _caller(tally: Tally, attempt: Attempt, seed: int, end: float) -> None:
-    rng = np.random.default_rng(seed)
-    while time.monotonic() < end:
-        patience = rng.uniform(0, LONGEST_PATIENCE) if rng.random() < CANCELLED_SHARE else None
-        await tally.count(asyncio.wait_for(attempt(rng), patience))
 
 
 async def _all_applied(training: Training, updates: Tally) -> Finding:

@@ -5,17 +5,22 @@ from collections.abc import Callable
 from benchmarks.bench import Bench
 from benchmarks.report import Section
 from benchmarks.suites import (
+    backends,
     batching,
     bfloat16,
     broadcast,
     callers,
     cold,
+    computed_sizes,
+    embeddings,
+    generation,
     kernels,
     memory,
     models,
-    overtaking,
     padding,
+    planning,
     precision,
+    preemption,
     ragged,
     regression,
     roundtrip,
@@ -24,14 +29,18 @@ from benchmarks.suites import (
 )
 
 SUITES: dict[str, Callable[[Bench], Section | None]] = {
+    "generation": generation.run,
     "models": models.run,
+    "computed_sizes": computed_sizes.run,
     "callers": callers.run,
-    "overtaking": overtaking.run,
+    "embeddings": embeddings.run,
+    "preemption": preemption.run,
     "padding": padding.run,
     "training": training.run,
     "roundtrip": roundtrip.run,
     "regression": regression.run,
     "kernels": kernels.run,
+    "backends": backends.run,
     "ragged": ragged.run,
     "batching": batching.run,
     "sparse": sparse.run,
@@ -39,6 +48,7 @@ SUITES: dict[str, Callable[[Bench], Section | None]] = {
     "broadcast": broadcast.run,
     "bfloat16": bfloat16.run,
     "precision": precision.run,
+    "planning": planning.run,
     "cold": cold.run,
 }
-CHARTED = "models", "callers", "padding", "roundtrip"
+CHARTED = "generation", "models", "callers", "padding", "roundtrip"

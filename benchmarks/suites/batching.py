@@ -1,4 +1,4 @@
-"""Many callers with one sequence each, with and without merging their calls."""
+"""Many callers with one sequence each, with and without dynamic batching."""
 
 import numpy as np
 

@@ -47,9 +47,9 @@ class Workload:
 
 
 WORKLOADS = {
-    "minilm, 5 to 32 tokens": Workload(MODELS["minilm"], LENGTHS, (1, 4, 8), goal=1.2),
+    "minilm, 5 to 32 tokens": Workload(MODELS["minilm"], LENGTHS, (1, 4, 8), goal=1.25),
     "tagger, 5 to 32 tokens": Workload(MODELS["tagger"], LENGTHS, (1,)),
-    "resnet50, 224x224": Workload(MODELS["resnet50"], [224] * 4, (1, 4)),
+    "resnet50, 224x224": Workload(MODELS["resnet50"], [224] * 4, (1, 4), goal=1.1),
 }
 
 

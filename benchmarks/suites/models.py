@@ -26,15 +26,24 @@ from benchmarks.worker import Worker
 
 SIZES = SHAPES["models"]
 METHOD = """
-    Stock ONNX files at batch 1, in milliseconds. kernelserve's time is the SDK's whole round trip,
-    and the peers run in process. Speed is the faster peer's time over kernelserve's. The quantised
-    files are compared with ONNX Runtime alone, and count towards no target. The later tables are
+    Stock ONNX files, in milliseconds. kernelserve's time is the SDK's whole round trip, and the
+    peers run in process. Speed is the faster peer's time over kernelserve's. The quantised and the
+    optimised files are compared with ONNX Runtime alone, and left out of the mean. Later tables are
     for MiniLM in float32. A new server and a new session each answer one call, and are then timed
     over sentences whose lengths all differ. Memory is what that server then has resident, less
     that of a server with no model. Loading is the time from starting a server to its first answer,
     less that of a server with no model, against the creation of a session.
 """
 MINILM = MODELS["minilm"]
+GOALS = {
+    "distilbert": 1.15,
+    "resnet18": 1.3,
+    "resnet50": 1.12,
+    "ocr-recogniser": 1.05,
+    "ocr-classifier": 0.95,
+    "conformer": 1.0,
+}
+MEAN_GOAL, SLOWEST_GOAL = 1.1, 0.9
 TURN_SECONDS = 0.3
 MOST_ROUNDS, MOST_NEW_SERVERS = 5, 3
 MILLISECOND, MIB = 1000, 1 << 20
@@ -65,7 +74,8 @@ def _round_trips(
     for model in models:
         job = job_of(bench, model)
         wanted, check = _expected(bench, onnxruntime, model)
-        peers = {ONNXRUNTIME: onnxruntime} if model.quantised_from else both
+        is_stock = not (model.quantised_from or model.is_optimised)
+        peers = both if is_stock else {ONNXRUNTIME: onnxruntime}
         server = bench.serve("--models", job.model.parent)
         timed = round_trip(server, model.name, job.inputs)
         for _ in range(2):  # cold and warm
@@ -80,14 +90,20 @@ def _round_trips(
         charted[f"{model.name}, {shape}"] = series
         cells = timings(series, MILLISECOND)
         rows.append({"Model": model.name, "Input": shape, **cells, "Speed": times(speed(series))})
-        if not model.quantised_from:
+        if is_stock:
             speeds[model.name] = speed(series)
     if not speeds:
         return [rows], []
     mean, slowest = geometric_mean(speeds.values()), min(speeds, key=speeds.__getitem__)
+    measure = "Models: speed against the faster peer in process"
     return [rows], [
-        at_least("Models: speed against the faster peer in process, geometric mean", mean, 0.95),
-        at_least(f"Models: the slowest, {slowest}", speeds[slowest], 0.8),
+        at_least(f"{measure}, geometric mean", mean, MEAN_GOAL),
+        at_least(f"Models: the slowest, {slowest}", speeds[slowest], SLOWEST_GOAL),
+        *(
+            at_least(f"{measure}, {name}", speeds[name], GOALS[name])
+            for name in speeds
+            if name in GOALS
+        ),
     ]
 
 
@@ -122,7 +138,7 @@ def _new_lengths(bench: Bench, peer: Worker) -> Finding:
     check(name, answers[OURS], answers[ONNXRUNTIME])
     ratio = series[OURS].samples.sum() / series[ONNXRUNTIME].samples.sum()
     row = {"Input": name, **timings(series, MILLISECOND), "Ratio of total times": times(ratio)}
-    target = at_most(f"MiniLM: time against ONNX Runtime in process, {name}", ratio, 1.15)
+    target = at_most(f"MiniLM: time against ONNX Runtime in process, {name}", ratio, 1.08)
     memory_row, memory_target = _memory(bench, job, max(resident))
     return [[row], [memory_row]], [target, memory_target]
 
@@ -167,5 +183,5 @@ def _expected(bench: Bench, peer: Worker, model: Model) -> tuple[np.ndarray, ref
     if not model.quantised_from:
         return theirs, reference.check_model
     exact = peer.call(f"{PEER}:answer", job_of(bench, MODELS[model.quantised_from]))
-    # The largest error is a matter of luck. tests/models holds the typical one to a tight bound.
+    # The largest error is a matter of luck. tests/real_models bounds the typical one tightly.
     return exact, partial(reference.check_within, 3 * np.abs(theirs - exact).max())

@@ -17,7 +17,8 @@ METHOD = """
     precision. ONNX Runtime runs MiniLM's published int8 file in process. The other CPUs are this
     one, capped with `ONEDNN_MAX_CPU_ISA` and `KERNELSERVE_ISA`, which ONNX Runtime does not heed.
     A cosine is to float32's result on the same seeded input: for MiniLM, between the means over
-    the tokens.
+    the tokens. The last table has files that were published or exported quantised, against
+    their float32 originals.
 """
 CPUS = {
     "this CPU": {},
@@ -25,6 +26,7 @@ CPUS = {
     "AVX2": {"ONEDNN_MAX_CPU_ISA": "AVX2", "KERNELSERVE_ISA": "avx2"},
 }
 NAMES = "minilm", "resnet50", "tagger"
+QUANTISED_FILES = "minilm-int8", "conformer-qdq"
 ROUNDED = "bfloat16", "int8"
 ONNXRUNTIME = "ONNX Runtime, int8 file"
 TURN_SECONDS, MOST_ROUNDS, MILLISECOND = 0.2, 5, 1000
@@ -32,14 +34,19 @@ LEAST_COSINE = 0.9  # below this an answer is wrong, and not just rounded
 
 
 def run(bench: Bench) -> Section | None:
-    speeds, cosines, targets = [], [], []
+    speeds, cosines, files, targets = [], [], [], []
     for cpu in _distinct_cpus(bench):
         for model in (MODELS[name] for name in NAMES if bench.selects(f"{name}, {cpu}")):
             speed, cosine, own = _measure(bench, model, cpu)
             speeds.append(speed)
             cosines.append(cosine)
             targets += own
-    return Section("Precision", METHOD, [speeds, cosines], targets) if speeds else None
+        for model in (MODELS[name] for name in QUANTISED_FILES if bench.selects(f"{name}, {cpu}")):
+            row, target = _measure_file(bench, model, cpu)
+            files.append(row)
+            targets.append(target)
+    tables = [table for table in (speeds, cosines, files) if table]
+    return Section("Precision", METHOD, tables, targets) if tables else None
 
 
 def _distinct_cpus(bench: Bench) -> list[str]:
@@ -81,6 +88,21 @@ def _measure(bench: Bench, model: Model, cpu: str) -> tuple[Row, Row, list[Targe
         {"Cosine to float32": name, **{who: f"{each:.5f}" for who, each in cosines.items()}},
         targets,
     )
+
+
+def _measure_file(bench: Bench, model: Model, cpu: str) -> tuple[Row, Target]:
+    assert model.quantised_from
+    name, server = f"{model.name}, {cpu}", bench.serve(env=CPUS[cpu])
+    original, exact = _ours(server, MODELS[model.quantised_from], "float32")
+    quantised, answer = _ours(server, model, "float32")
+    if not (cosine := _cosine(MODELS[model.quantised_from], answer, exact)) >= LEAST_COSINE:
+        raise reference.WrongAnswerError(f"{name}: the cosine to float32 is {cosine}")
+    contenders = {"float32": original, "quantised": quantised}
+    series = bench.compare(name, contenders, TURN_SECONDS, MOST_ROUNDS)
+    server.stop()
+    speed = series["float32"].over(series["quantised"])
+    row = {"Quantised file": name, "Speed": times(speed), **timings(series, MILLISECOND)}
+    return row, at_least(f"A quantised file: speed against float32, {name}", speed, 1)
 
 
 def _ours(server: Server, model: Model, precision: str) -> tuple[Contender, np.ndarray]:

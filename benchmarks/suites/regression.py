@@ -26,7 +26,8 @@ CURRENT, BASELINE, CONTROL = "Current", "Baseline", "Control"
 SDK = "benchmarks.peers.sdk"
 TURN_SECONDS, MODEL_TURN_SECONDS = 0.03, 0.1
 PASSES = 4  # over all the rows, so that a slow minute does not fall on one of them
-MOST_LOST = 1.05
+MOST_LOST = 1.03
+NEWER = "minilm-optimised", "minilm-int4"  # which the last release refuses
 QUANTISED_TOLERANCE = 0.2  # of the largest value: one rounding that falls the other way spreads
 
 Ends = dict[str, tuple[Worker, Server]]  # of each version
@@ -34,7 +35,7 @@ Ends = dict[str, tuple[Worker, Server]]  # of each version
 
 def run(bench: Bench) -> Section | None:
     cases = bench.cases("roundtrip")
-    models = [model for model in MODELS.values() if bench.selects(model.name)]
+    models = [each for name, each in MODELS.items() if name not in NEWER and bench.selects(name)]
     if not cases and not models:
         return None
     current, baseline = Path(sys.executable), environments.baseline(bench.options.baseline)

@@ -20,7 +20,8 @@ from ._lstm import lengths_from_lod, lstm_from_onnx, lstm_from_paddle, lstm_from
 from ._models import Model
 from ._program import Program
 from ._residents import Constant, Variable
-from ._results import Result, SparseRows
+from ._results import Generated, Result, SparseRows
+from ._sequences import Sequence
 from ._symbols import Symbol
 from ._values import TensorSpec
 
@@ -29,6 +30,7 @@ __all__ = [
     "Client",
     "Conflict",
     "Constant",
+    "Generated",
     "InvalidRequest",
     "KernelserveError",
     "Model",
@@ -36,6 +38,7 @@ __all__ = [
     "Overloaded",
     "Program",
     "Result",
+    "Sequence",
     "ServerError",
     "SparseRows",
     "StoreFull",

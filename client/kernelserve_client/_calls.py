@@ -12,6 +12,7 @@ from urllib.parse import quote
 
 import msgspec
 
+from ._connection import Sink
 from ._errors import KernelserveError, NotFound, ServerError, TooLarge, refusal
 from ._models import Model, Steps, with_parts
 from ._operands import Inputs, is_write, plain_attributes
@@ -44,10 +45,12 @@ class Call:
     shapes_only: bool = False
     # The constants that a stored program names itself. They travel only if the server lacks them.
     held: Mapping[str, Constant] = field(default_factory=dict)
-    models: Mapping[str, Model] = field(default_factory=dict)  # which travel in the same way
-    # Given if this is one of several ways to make the same call.
+    models: Mapping[str, Model] = field(default_factory=dict)  # sent only if the server lacks them
+    # Set when several attempts at one call must share an idempotency key and a deadline.
     headers: str | None = None
     deadline: float | None = None
+    more_headers: str = ""
+    sink: Sink | None = None
 
     @staticmethod
     def of_operator(
@@ -89,7 +92,7 @@ class Call:
         return self
 
     def run(self, transport: Transport) -> Waiting[Result]:
-        body, inputs = yield from self._send(transport)
+        body, inputs = yield from self.send(transport)
         result = read(read_result, body)
         for variable in inputs.variables:
             variable._note(result.variables)
@@ -97,10 +100,10 @@ class Call:
 
     def warm(self, transport: Transport) -> Waiting[Any]:
         self.path, self.writes, self.shapes_only = "/v1/warmup", False, True
-        body, _ = yield from self._send(transport)
+        body, _ = yield from self.send(transport)
         return read(unpack, body)
 
-    def _send(self, transport: Transport) -> Waiting[tuple[memoryview, Inputs]]:
+    def send(self, transport: Transport) -> Waiting[tuple[memoryview, Inputs]]:
         started, deadline = time.monotonic(), self.deadline or transport.deadline()
         inputs, headers = self._inputs(()), self.headers
         if headers is None:
@@ -138,7 +141,7 @@ class Call:
     def _send_after_uploads(
         self, transport: Transport, inputs: Inputs, headers: str, deadline: float
     ) -> Waiting[memoryview]:
-        """For constants and models that together are more than one body may hold."""
+        """Uploads the missing constants and models singly, if one body cannot hold them all."""
         request = self._request(inputs, headers)
         route = STATE if inputs.variables else ""
         for round_ in range(UPLOAD_ROUNDS):
@@ -160,7 +163,7 @@ class Call:
         self, transport: Transport, inputs: Inputs, route: str, deadline: float
     ) -> Waiting[None]:
         body = yield from transport.send(Request("GET", "/v1/info", None, route), deadline)
-        room = read(_room_for_constants, body)
+        room = read(lambda data: int(unpack(data)["bytes_for_constants"]), body)
         constants = inputs.constants.values()
         needed = sum(len(each._tensor.data) + STORE_ENTRY_BYTES for each in constants)
         if needed > room:
@@ -189,11 +192,12 @@ class Call:
         fields = {"inputs": inputs.values or None, **self.fields}
         if attach and (models := [each for name, each in self.models.items() if name in attach]):
             fields["models"] = [each._source.document() for each in models]
-        return Request("POST", self.path, joined(pack(fields), self.packed_fields), headers)
+        body = joined(pack(fields), self.packed_fields)
+        return Request("POST", self.path, body, headers + self.more_headers, self.sink)
 
 
 def joined(body: list[bytes | memoryview], packed_fields: bytes) -> list[bytes | memoryview]:
-    """Both are small maps, whose first byte holds their count. Joining them adds the counts."""
+    """Two small msgpack maps as one. The first byte of each holds its number of entries."""
     if not packed_fields:
         return body
     count = bytes([body[0][0] + (packed_fields[0] & 0x0F)])
@@ -223,7 +227,7 @@ def call_headers(has_variables: bool, writes: bool) -> str:
 
 
 def write_headers(*, state: bool = True) -> str:
-    """For one write and all of its retries."""
+    """The headers of one write and all of its retries, with a new idempotency key."""
     return f"{STATE if state else ''}Idempotency-Key: {os.urandom(16).hex()}\r\n"
 
 
@@ -231,12 +235,7 @@ def write_headers(*, state: bool = True) -> str:
 def path_of(collection: str, name: str) -> str:
     if not name.strip("."):
         raise ValueError(f"{name!r} is not a name")  # A proxy would read it as another path.
-    return f"/v1/{collection}/{quote(name, safe=':')}"
-
-
-def _room_for_constants(body: memoryview) -> int:
-    info = unpack(body)
-    return int(info.get("bytes_for_constants", info["limits"]["max_store_bytes"]))
+    return f"/v1/{collection}/{quote(name, safe=':@')}"
 
 
 def _outputs_field(outputs: Sequence[str] | None) -> dict[str, Any]:
@@ -247,7 +246,7 @@ def _outputs_field(outputs: Sequence[str] | None) -> dict[str, Any]:
 
 def _missing(error: NotFound, kept: Mapping[str, Constant | Model]) -> set[str]:
     """What the server lacks. Raises if it lacks anything that cannot be sent."""
-    names = set(error.details.get("names") or (kept if error.code == "tensor_not_found" else ()))
+    names = set(error.details.get("names", ()))
     if not names or not names <= kept.keys():
         raise error
     return names

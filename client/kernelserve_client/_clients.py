@@ -15,15 +15,19 @@ from collections.abc import (
     Generator,
     Iterable,
     Iterator,
+    Mapping,
     Sized,
 )
 from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import islice
-from typing import Any, Self, TypeVar
+from typing import Any, Self, TypeVar, Unpack
 
 from ._core import Core
+from ._generation import Sampling, call_of, stream
+from ._models import Model, pinned
+from ._operands import Operand
 from ._results import Result
-from ._waits import run_async, run_blocking
+from ._waits import iterate_async, iterate_blocking, run_async, run_blocking
 
 Item = TypeVar("Item")
 T = TypeVar("T")
@@ -43,6 +47,22 @@ class Client(Core[Result]):
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def stream(
+        self,
+        model: Model | str,
+        inputs: Mapping[str, Operand],
+        *,
+        version: int | str | None = None,
+        **options: Unpack[Sampling],
+    ) -> Generator[int, None, None]:
+        """As `generate`, but yields each token as it comes. Closing it stops the server's work.
+
+        The client's `timeout` bounds the wait for each token.
+        """
+        return iterate_blocking(
+            stream(self._transport, call_of(pinned(model, version), inputs, options))
+        )
 
     def map(
         self,
@@ -81,6 +101,19 @@ class AsyncClient(Core[Coroutine[Any, Any, Result]]):
 
     async def __aexit__(self, *exception: object) -> None:
         await self.close()
+
+    def stream(
+        self,
+        model: Model | str,
+        inputs: Mapping[str, Operand],
+        *,
+        version: int | str | None = None,
+        **options: Unpack[Sampling],
+    ) -> AsyncGenerator[int, None]:
+        """As `Client.stream`, for `async for`."""
+        return iterate_async(
+            stream(self._transport, call_of(pinned(model, version), inputs, options))
+        )
 
     async def map(
         self,

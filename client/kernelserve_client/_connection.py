@@ -11,6 +11,7 @@ import re
 import socket
 import ssl
 from dataclasses import dataclass
+from typing import Protocol
 
 from ._buffers import POOLED_FROM, BufferPool
 from ._endpoint import WOULD_BLOCK, until_ready
@@ -35,8 +36,17 @@ class Reply:
     body: memoryview
 
 
+class Sink(Protocol):
+    """Takes a successful reply's chunks as they come."""
+
+    has_started: bool  # and so the request cannot be sent again
+
+    def take(self, chunk: memoryview) -> Waiting[float]:
+        """Returns the deadline for the next."""
+
+
 class Connection:
-    """`answered` and `reusable` describe the last exchange."""
+    """A socket and its unparsed input. `answered` and `reusable` describe the last exchange."""
 
     def __init__(self, sock: socket.socket, buffers: BufferPool) -> None:
         self._socket = sock
@@ -52,7 +62,9 @@ class Connection:
     def close(self) -> None:
         self._socket.close()
 
-    def exchange(self, parts: list[bytes | memoryview], deadline: float) -> Waiting[Reply]:
+    def exchange(
+        self, parts: list[bytes | memoryview], deadline: float, sink: Sink | None = None
+    ) -> Waiting[Reply]:
         """Sends a request, consuming `parts`, and returns the reply. Raises OSError."""
         self._start = self._end = 0
         self._deadline = deadline
@@ -74,7 +86,7 @@ class Connection:
         if status in NO_BODY:
             body = self._buffers.lend(0)
         elif b"chunked" in headers.get(b"transfer-encoding", b""):
-            body = yield from self._read_chunks()
+            body = yield from self._read_chunks(sink if status < 300 else None)
         elif length := headers.get(b"content-length"):
             if not length.strip().isdigit():
                 raise ServerError(f"the reply's Content-Length is {length[:60]!r}")
@@ -92,7 +104,7 @@ class Connection:
         return Reply(status, headers, body)
 
     def _send(self, parts: list[bytes | memoryview]) -> Waiting[None]:
-        """Stops early if the server answers, as it does to refuse an upload."""
+        """Sends the request, but stops early if the server answers, as to refuse an upload."""
         sock = self._socket
         while parts:
             try:
@@ -105,7 +117,7 @@ class Connection:
                 if self._start < self._end or self._receive_more():
                     return
             except OSError:
-                return  # A refusal may have come before the reset. Reading tells.
+                return  # A refusal may have come before the reset, so go on to read the reply.
             else:
                 _drop_sent(parts, sent)
 
@@ -153,7 +165,7 @@ class Connection:
             filled += count
         return body
 
-    def _read_chunks(self) -> Waiting[memoryview]:
+    def _read_chunks(self, sink: Sink | None) -> Waiting[memoryview]:
         body = bytearray()
         while True:
             line = yield from self._read_until(b"\r\n")
@@ -162,6 +174,8 @@ class Connection:
             if not (size := int(digits[0], 16)):
                 break
             body += yield from self._read(size)
+            if sink:
+                self._deadline, body = (yield from sink.take(memoryview(body))), bytearray()
             yield from self._read_until(b"\r\n")
         while (yield from self._read_until(b"\r\n")):
             pass  # trailers

@@ -9,22 +9,24 @@ from __future__ import annotations
 import functools
 import os
 from collections.abc import Callable, Coroutine, Mapping, Sequence
-from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar, cast, overload
+from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar, Unpack, cast, overload
 from urllib.parse import quote
 
 from numpy.typing import NDArray
 
+from . import _sequences
 from ._arrays import as_dtype, as_tensor, is_bare
 from ._calls import IF_ABSENT, STATE, Call, path_of, read, upload, write_headers
 from ._errors import refusal
+from ._generation import Sampling, call_of, generate
 from ._gradients import OperatorsWithGradients
 from ._loading import Source, load
-from ._models import Model, with_parts
+from ._models import Model, pinned, with_parts
 from ._operands import Operand
 from ._origins import Origin, naming_lines
 from ._program import Program
 from ._residents import Constant, Variable
-from ._results import Result
+from ._results import Generated, Result
 from ._snapshots import read_one, read_together
 from ._stored import run_program
 from ._transport import Request, Transport
@@ -125,15 +127,22 @@ class Core(OperatorsWithGradients[R]):
 
     @_operation
     def load(
-        self, source: Source, *, precision: str = "float32", skip_padding: str | None = None
+        self,
+        source: Source,
+        *,
+        precision: str = "float32",
+        skip_padding: str | None = None,
+        state: Mapping[str, str] | None = None,
     ) -> Waiting[Model]:
         """Uploads an ONNX file, by its path or as bytes, or a program. A path brings the model's
         external data too.
 
         `precision` may be "bfloat16" or "int8". `skip_padding` names a [batch, length] mask input,
-        and each row of a batch then runs as if alone, at its own length.
+        and each row of a batch then runs as if alone, at its own length. `state` maps an input to
+        the output that has its next value, for a `sequence`.
         """
-        work = load(self._transport, source, precision, skip_padding)
+        options = {"precision": precision, "skip_padding": skip_padding}
+        work = load(self._transport, source, options | {"state": dict(state or {}) or None})
         return naming_lines(work, _origins_of(source))
 
     @_operation
@@ -143,11 +152,37 @@ class Core(OperatorsWithGradients[R]):
         inputs: Mapping[str, Operand],
         outputs: Sequence[str] | None = None,
         *,
+        version: int | str | None = None,
         profile: bool | None = None,
     ) -> Waiting[Result]:
-        """Runs a `Model`, or one of the server's own. `outputs` may name an ONNX graph's values."""
-        call = Call.of_model(name, inputs, outputs).profiled(profile)
+        """Runs a `Model`, or one of the server's own. `outputs` may name an ONNX graph's values.
+
+        Without a `version`, the server uses the highest that it serves.
+        """
+        call = Call.of_model(pinned(name, version), inputs, outputs).profiled(profile)
         return naming_lines(call.run(self._transport), _origins_of(name))
+
+    def sequence(
+        self, model: Model | str, *, version: int | str | None = None
+    ) -> _sequences.Sequence[R]:
+        """For calls that keep the model's state on the server, from each to the next."""
+        return _sequences.Sequence(self._transport, self._drive, pinned(model, version))
+
+    @_operation
+    def generate(
+        self,
+        model: Model | str,
+        inputs: Mapping[str, Operand],
+        *,
+        version: int | str | None = None,
+        **options: Unpack[Sampling],
+    ) -> Waiting[Generated]:
+        """Continues one sequence of `input_ids`, or decodes Whisper's `input_features`.
+
+        It is greedy unless `temperature` is above 0. It ends at one of `stop_tokens`, by default
+        the model's, or after `max_new_tokens`, by default 128.
+        """
+        return generate(self._transport, call_of(pinned(model, version), inputs, options))
 
     @_operation
     def put(self, value: Any) -> Waiting[Constant]:
@@ -204,8 +239,14 @@ class Core(OperatorsWithGradients[R]):
         return naming_lines(call.warm(self._transport), _origins_of(target))
 
     @_operation
-    def warmup_model(self, name: Model | str, dims: Mapping[str, int]) -> Waiting[dict[str, int]]:
-        """Builds a model's plan for these sizes of its named dimensions."""
+    def warmup_model(
+        self, name: Model | str, dims: Mapping[str, int], *, version: int | str | None = None
+    ) -> Waiting[dict[str, int]]:
+        """Builds a model's plan for these sizes of its named dimensions.
+
+        An ONNX input of one element that decides a shape gets its value there too, by its name.
+        """
+        name = pinned(name, version)
         plan = {"model": name.name if isinstance(name, Model) else name, "dims": dict(dims)}
         call = Call("/v1/warmup", "warmup_model", {}, plan)
         if isinstance(name, Model):
@@ -248,7 +289,7 @@ class Core(OperatorsWithGradients[R]):
         return array
 
     def _read_together(self, variables: Sequence[Variable]) -> list[NDArray[Any]]:
-        """It blocks for either client, as does `Program.save`, which it serves."""
+        """Reads them at one moment for `Program.save`. It blocks even on an `AsyncClient`."""
         return run_blocking(read_together(self._transport, variables))
 
     @_operation
@@ -268,9 +309,8 @@ class Core(OperatorsWithGradients[R]):
     def _describe(self, name: str) -> Waiting[Any]:
         # From the list, because asking for the variable itself would download its value.
         request = Request("GET", f"/v1/tensors?name={quote(name, safe='')}", None, STATE)
-        for tensor in (yield from self._ask(request, "tensors")):
-            if tensor["name"] == name:  # An older server lists them all.
-                return tensor
+        if name and (listed := (yield from self._ask(request, "tensors"))):  # "" would list all
+            return listed[0]
         message = f"there is no variable {name!r}; give variable() an initial value to create it"
         raise refusal(404, {"code": "tensor_not_found", "message": message, "names": [name]})
 

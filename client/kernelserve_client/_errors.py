@@ -47,7 +47,7 @@ class Unauthorized(KernelserveError):
 
 
 class NotFound(KernelserveError):
-    """There is no such operator, model or tensor."""
+    """There is no such operator, model, tensor or sequence."""
 
 
 class TensorNotFound(NotFound):
@@ -70,7 +70,7 @@ class TooLarge(KernelserveError):
 
 
 class Overloaded(KernelserveError):
-    """The server's queue stayed full through every retry."""
+    """The server's queue, or its memory for state, stayed full through every retry."""
 
 
 class ServerError(KernelserveError):

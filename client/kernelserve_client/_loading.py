@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any, NamedTuple
@@ -19,12 +20,9 @@ from ._wire import pack, unpack
 Source = str | os.PathLike[str] | bytes | bytearray | memoryview | Program
 
 
-def load(
-    transport: Transport, source: Source, precision: str, skip_padding: str | None
-) -> Waiting[Model]:
-    given = {"precision": precision, "skip_padding": skip_padding}
+def load(transport: Transport, source: Source, given: Mapping[str, Any]) -> Waiting[Model]:
     options = {name: value for name, value in given.items() if value is not None}
-    if precision == "float32":
+    if options.get("precision") == "float32":
         del options["precision"]
     loading = _Loading(transport, transport.deadline())
     if isinstance(source, Program):
@@ -80,11 +78,10 @@ class _Loading(NamedTuple):
 
 
 def _external_data(model: Path, onnx: bytes, location: str) -> bytes:
-    """The server names the file, and neither it nor the model is trusted with the others here."""
+    """Reads a file that the server asked for, if the model names it and it is in its folder."""
     path, forms = model.parent / location, (PurePosixPath(location), PureWindowsPath(location))
-    # In a Hugging Face cache, both files are links into one other folder.
     real = path.resolve()
-    is_inside = real.is_relative_to(model.parent.resolve()) or real.parent == model.resolve().parent
+    is_inside = real.is_relative_to(model.parent.resolve()) or _share_blobs(real, model.resolve())
     if location.encode() not in onnx:
         problem = "the server asked for it, but the model does not name it"
     elif not is_inside or any(form.anchor or ".." in form.parts for form in forms):
@@ -95,3 +92,13 @@ def _external_data(model: Path, onnx: bytes, location: str) -> bytes:
         return path.read_bytes()
     message = f"{model}: cannot send the external data {location!r}: {problem}"
     raise refusal(422, {"code": "invalid_model", "message": message})
+
+
+def _share_blobs(first: Path, second: Path) -> bool:
+    """Hugging Face links a file to CACHE/REPOSITORY/blobs/HASH, or on to CACHE/blobs/XX/HASH."""
+    cache = first.parent.parent.parent
+    return first.parent == second.parent or (
+        (cache / "blobs/.huggingface-shared-blobs").exists()
+        and all(each.parent.parent.parent == cache for each in (first, second))
+        and all("blobs" in each.parts[-3:-1] for each in (first, second))
+    )

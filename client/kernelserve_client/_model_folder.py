@@ -8,9 +8,9 @@ import os
 import re
 import shutil
 import tempfile
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,9 +21,41 @@ from ._residents import Variable
 from ._results import SparseRows
 from ._values import CONSTANT_PREFIX
 
+FORMAT_VERSION = 2
 PROGRAM_FILE, WEIGHTS_FILE, ONNX_FILE = "model.json", "weights.safetensors", "model.onnx"
 # The models that a program runs each have a folder in this one, named by their content.
 PARTS_FOLDER, PART_NAME = "models", re.compile("[0-9a-f]{16}")
+PRECISIONS = ("float32", "bfloat16", "int8")
+POOLINGS = ("mean", "cls", "last")
+
+
+class Options(TypedDict, total=False):
+    """A model's options, as keywords. None removes one."""
+
+    precision: str | None
+    skip_padding: str | None
+    state: dict[str, str] | None
+    pooling: str | None
+
+
+def options_for(folder: Path, given: Options, inputs: Collection[str]) -> dict[str, Any]:
+    """The options to save: those given, and for the rest those that the folder has."""
+    names, path = list(Options.__annotations__), folder / PROGRAM_FILE
+    if unknown := sorted(given.keys() - names):
+        raise TypeError(f"save() has no option {unknown[0]!r}, only {names}")
+    try:
+        earlier = json.loads(path.read_bytes()) if path.exists() else {}
+        merged = {**earlier, **given}
+    except (ValueError, TypeError) as error:
+        message = f"cannot keep the options in {path}, so mend it or delete it: {error}"
+        raise ValueError(message) from None
+    options = {name: merged[name] for name in names if merged.get(name) is not None}
+    choices = {"precision": [*PRECISIONS], "skip_padding": [*inputs], "pooling": [*POOLINGS]}
+    for name, allowed in choices.items():
+        if name in options and options[name] not in allowed:
+            origin = "" if name in given else f" in {path}. Give another, or {name}=None."
+            raise ValueError(f"{name} must be one of {allowed}, but is {options[name]!r}{origin}")
+    return options
 
 
 def write_model(
@@ -32,7 +64,7 @@ def write_model(
     warmup: Iterable[Mapping[str, int]],
     check: Callable[[list[dict[str, int]]], None] | None,
 ) -> None:
-    """`check` gets the sizes to warm, before anything is written."""
+    """Writes the folder. `check` is first called with the sizes to warm, and may raise."""
     shapes = [declared["shape"] for declared in program.description["signature"].values()]
     dimensions = {size for shape in shapes for size in shape if isinstance(size, str)}
     sizes = [_sizes(entry, dimensions) for entry in warmup]
@@ -63,7 +95,7 @@ def write_model(
 
 
 def _weights(program: Steps) -> dict[str, NDArray[Any]]:
-    """Its constants, and its variables' present values."""
+    """The program's constants, and its variables' present values."""
     weights = {name: np.asarray(weight) for name, weight in program.constants.items()}
     if variables := {n: each for n, each in program.captured.items() if type(each) is Variable}:
         client = next(iter(variables.values()))._client
@@ -93,10 +125,8 @@ def _check_self_contained(program: Steps) -> None:
 
 
 def _write_program(folder: Path, program: Steps, fields: Mapping[str, Any]) -> None:
-    """In format 1, which earlier releases read, unless it runs a model or has options."""
     places = {name: _place(model) for name, model in program.models.items()}
-    newer = {"models": places, **program.options} if places or program.options else {}
-    head = {"format_version": 2 if newer else 1, **newer}
+    head = {"format_version": FORMAT_VERSION, "models": places, **program.options}
     # A string in a step is a name, so NaN and infinity go unquoted, as a request may have them.
     text = json.dumps({**head, **program.description, **fields}, indent=1)
     (folder / PROGRAM_FILE).write_text(text + "\n")
@@ -118,7 +148,8 @@ def _write_part(folder: Path, source: OnnxFiles | Steps) -> None:
         (folder / location).parent.mkdir(parents=True, exist_ok=True)
         (folder / location).write_bytes(data)
     if source.options:
-        (folder / PROGRAM_FILE).write_text(json.dumps({"format_version": 2, **source.options}))
+        options = {"format_version": FORMAT_VERSION, **source.options}
+        (folder / PROGRAM_FILE).write_text(json.dumps(options))
 
 
 def _place(model: Model) -> str:

@@ -18,10 +18,10 @@ RUN_MODEL = "run_model"  # the op of a step that is a whole model
 class OnnxFiles:
     onnx: bytes
     external_data: Mapping[str, bytes] = field(default_factory=dict)  # by location
-    options: Mapping[str, str] = field(default_factory=dict)
+    options: Mapping[str, Any] = field(default_factory=dict)
 
     def document(self) -> dict[str, Any]:
-        """As tensors, which go to the socket uncopied."""
+        """The body of an upload. The files are tensors, so they go to the socket uncopied."""
         external = {location: _tensor(data) for location, data in self.external_data.items()}
         return {"onnx": _tensor(self.onnx), "external_data": external, **self.options}
 
@@ -34,12 +34,12 @@ class Steps:
     captured: Mapping[str, Constant | Variable | SparseRows]
     models: Mapping[str, Model]  # those that its steps run
     writes: bool
-    options: Mapping[str, str] = field(default_factory=dict)
+    options: Mapping[str, Any] = field(default_factory=dict)
     origins: Sequence[Origin] = ()
 
     @property
     def constants(self) -> dict[str, Constant]:
-        """The server holds only these with it. Variables come with each call, in their epochs."""
+        """The tensors that are stored with the program. Each call names the variables anew."""
         return {name: each for name, each in self.captured.items() if type(each) is Constant}
 
     def document(self) -> dict[str, Any]:
@@ -81,6 +81,17 @@ class Model:
 
     def __repr__(self) -> str:
         return f"<Model {list(self.inputs)} -> {list(self.outputs)} {self.name[:19]}>"
+
+
+def pinned(model: Model | str, version: int | str | None) -> Model | str:
+    """The name that the server gives to one version of its model."""
+    if version is None or version == "":  # as in Triton's client
+        return model
+    if isinstance(model, Model):
+        raise ValueError("an uploaded model has no versions: only the server's own models do")
+    if not (str(version).isascii() and str(version).isdigit()):
+        raise ValueError(f"version must be a whole number, but is {version!r}")
+    return f"{model}@{version}"
 
 
 def with_parts(models: Mapping[str, Model]) -> dict[str, Model]:

@@ -97,7 +97,7 @@ def sole_output(result: Result) -> Any:
 
 
 def located(error: Exception, place: str, name: str) -> Exception:
-    """The same complaint, with the operator and the input in front."""
+    """The same error, with the operator and the input in front."""
     return (TypeError if isinstance(error, TypeError) else ValueError)(f"{place}: {name}: {error}")
 
 
@@ -106,13 +106,15 @@ def is_write(op: str, attrs: Mapping[str, Any]) -> bool:
 
 
 def whole_dtype(op: str, name: str, attrs: Mapping[str, Any]) -> str | None:
-    """The server's rule for an input's bare numbers: the dtype they get if all are whole."""
+    """The server's rule for an input's bare numbers: the dtype they get if they all fit it."""
     if name in INDEX_INPUTS or EXACT.get(op) in ("compares", "stores"):
         return "int64"
     try:
         wanted, _ = parse_dtype(attrs.get("dtype") or attrs.get("out_dtype"))
     except WireError:  # there is none, or the server will refuse it
         return None
+    if wanted == "float64":
+        return wanted
     if op not in EXACT or "int" not in wanted:
         return None
     return wanted if EXACT[op] == "moves" else "int64"

@@ -23,7 +23,7 @@ class Origin(NamedTuple):
 
 
 def callers_line() -> str:
-    """The innermost that is outside this package."""
+    """The file and line of the innermost frame that is outside this package."""
     frame = inspect.currentframe()
     while frame and frame.f_globals.get("__package__") == __package__:
         frame = frame.f_back

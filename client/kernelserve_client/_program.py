@@ -7,14 +7,14 @@ import operator
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, Unpack
 
 from ._arrays import as_array, as_dtype, as_list, dtype_name, is_bare
 from ._gradients import OperatorsWithGradients
-from ._model_folder import write_model
+from ._model_folder import Options, options_for, write_model
 from ._models import RUN_MODEL, Model, Steps
 from ._operands import (
     Operand,
@@ -48,7 +48,14 @@ class _Step:
 class _Server(Protocol):
     """What `save` needs of a `Client`."""
 
-    def load(self, source: Program) -> Model: ...
+    def load(
+        self,
+        source: Program,
+        *,
+        precision: str = ...,
+        skip_padding: str | None = ...,
+        state: dict[str, str] | None = ...,
+    ) -> Model: ...
     def warmup(self, target: Program, inputs: Mapping[str, Operand]) -> object: ...
 
 
@@ -135,7 +142,7 @@ class Program(OperatorsWithGradients[Symbol]):
         operands: dict[str, Any] = dict(inputs)
         if isinstance(model, Model):
             self._models[name] = model
-            # A program's tensors become this one's, so that they heal and are saved as any other.
+            # A program's tensors become this one's, so they are re-sent and saved like any other.
             operands |= model._captured
             writes = isinstance(model._source, Steps) and model._source.writes
             if len(model.outputs) == 1:
@@ -174,21 +181,27 @@ class Program(OperatorsWithGradients[Symbol]):
         *,
         warmup: Iterable[Mapping[str, int]] = (),
         check: _Server | None = None,
+        **options: Unpack[Options],
     ) -> None:
         """Writes a model folder, in which each variable is a constant with its present value.
 
         Each `warmup` entry gives every named dimension a size. `check` is a `Client`. Its server
         first loads the program and builds those plans, and nothing is written if it refuses.
+
+        `precision`, `skip_padding` and `state` are as for `Client.load`, and `pooling` is for
+        /v1/embeddings. One that is not given keeps the value that the folder has, and None
+        removes it.
         """
         if check is not None and not callable(getattr(check, "__enter__", None)):
             raise TypeError(f"check must be a Client, not {type(check).__name__}")
         if undeclared := [name for name, declared in self._inputs.items() if declared is None]:
             raise ValueError(f"a model's inputs need a dtype and a shape, but not {undeclared}")
-        checking = None if check is None else partial(self._without_variables()._check, check)
-        write_model(Path(folder), self._as_steps(), warmup, checking)
+        kept = options_for(Path(folder), options, self._inputs)
+        checking = None if check is None else partial(self._without_variables()._check, check, kept)
+        write_model(Path(folder), replace(self._as_steps(), options=kept), warmup, checking)
 
     def __repr__(self) -> str:
-        """A result that is not returned is called after its step, as in %3 or %3.mean."""
+        """The steps as text. An unreturned result is named for its step: %3, or %3.mean."""
         results: list[list[_Key]] = [[] for _ in self._steps]
         for key in self._used:
             results[key[0]].append(key)
@@ -234,7 +247,7 @@ class Program(OperatorsWithGradients[Symbol]):
         return str(operand)
 
     def _without_variables(self) -> Program:
-        """A copy that takes them as inputs, so that any server can check it."""
+        """A copy that takes the variables as inputs, so that any server can check it."""
         other = copy.copy(self)
         other._inputs, other._captured, other._packed = dict(self._inputs), {}, None
         for name, each in self._captured.items():
@@ -244,9 +257,12 @@ class Program(OperatorsWithGradients[Symbol]):
                 other._captured[name] = each
         return other
 
-    def _check(self, server: _Server, warmup: list[dict[str, int]]) -> None:
+    def _check(
+        self, server: _Server, options: Mapping[str, Any], warmup: list[dict[str, int]]
+    ) -> None:
         # A server checks for every size, but only once it holds all that the program uses.
-        if not all(port["dtype"] for port in server.load(self).outputs.values()):
+        uploaded = {name: value for name, value in options.items() if name != "pooling"}
+        if not all(port["dtype"] for port in server.load(self, **uploaded).outputs.values()):
             warmup = warmup or [{}]
         for dims in warmup:
             specs = {
@@ -356,7 +372,11 @@ def _resident(operand: Any, whole: str | None) -> Constant | Variable:
         raise TypeError("sparse rows cannot be built from symbolic values; make them an input")
     if isinstance(operand, Constant | Variable):
         return operand
-    if whole and is_bare(operand) and as_array(operand, indices=True).dtype.kind == "i":
+    if (
+        whole
+        and is_bare(operand)
+        and (whole == "float64" or as_array(operand, indices=True).dtype.kind == "i")
+    ):
         with suppress(ValueError):
             return Constant(as_dtype(operand, whole))
     return Constant(as_array(operand))

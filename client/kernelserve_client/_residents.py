@@ -24,7 +24,7 @@ class Misses:
     """How many coming calls should attach a constant unasked, because it keeps going missing.
 
     Under strict round robin, a replica can get a lone caller's first tries but never its retries,
-    and so never receive the constant. A long enough run of calls that bring it ends that.
+    and so never receive the constant. Attaching it to several calls in a row reaches that replica.
     """
 
     owed: int = 0
@@ -107,7 +107,7 @@ class Variable:
         return self._client._read(self)
 
     def assign(self, value: Any) -> Any:
-        """Overwrites the value. No lost write survives that, so it also accepts a rollback."""
+        """Overwrites the value. Lost writes then do not matter, so it also accepts a rollback."""
         return self._client._assign(self, value)
 
     def reattach(self) -> Any:

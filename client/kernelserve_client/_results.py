@@ -55,7 +55,7 @@ class Kernel(msgspec.Struct, frozen=True, repr_omit_defaults=True):
 
 
 class Stamp(msgspec.Struct, frozen=True):
-    """A variable's place in its history."""
+    """A variable's epoch and version."""
 
     epoch: int
     version: int
@@ -73,11 +73,11 @@ class Result:
 
     @property
     def revision(self) -> Any:
-        """Of the model that ran, unless an output has this name."""
+        """The revision of the model that ran, unless an output has this name."""
         return self.outputs.get("revision", self._revision)
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or name in self.__slots__:
+        if name.startswith("_") or name in Result.__slots__:
             raise AttributeError(name)
         try:
             return self.outputs[name]
@@ -101,6 +101,24 @@ class Result:
     def __repr__(self) -> str:
         outputs = "".join(f"{name}={_summary(value)} " for name, value in self.outputs.items())
         return f"<Result {outputs}in {self.timing.total_us:.0f} us>"
+
+
+class GenerationTiming(Timing, frozen=True):
+    """`first_token_us` is counted from the same start as `total_us`."""
+
+    first_token_us: float
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class Generated(Result):
+    """Its output is `tokens`, the new ones. `finish_reason` is "stop" or "length".
+
+    `cached_tokens` of the prompt were found in the cache of an earlier one.
+    """
+
+    timing: GenerationTiming
+    finish_reason: str = ""
+    cached_tokens: int = 0
 
 
 def _summary(value: Any) -> str:
@@ -129,6 +147,13 @@ class _Reply(msgspec.Struct):
     revision: str | None = None
 
 
+class _Generated(_Reply, kw_only=True):
+    timing: GenerationTiming
+    finish_reason: str
+    cached_tokens: int
+
+
+_decode_generated = msgspec.msgpack.Decoder(_Generated).decode
 _decode_reply = msgspec.msgpack.Decoder(_Reply).decode
 _decode_tensor = msgspec.msgpack.Decoder(_Output).decode
 
@@ -138,6 +163,13 @@ def read_result(body: memoryview) -> Result:
     size = len(body)
     outputs = {name: _value(output, size) for name, output in reply.outputs.items()}
     return Result(outputs, reply.timing, reply.kernels, reply.variables, reply.revision)
+
+
+def read_generated(body: memoryview) -> Generated:
+    reply = _decode_generated(body)
+    outputs = {name: _value(output, len(body)) for name, output in reply.outputs.items()}
+    about = reply.revision, reply.finish_reason, reply.cached_tokens
+    return Generated(outputs, reply.timing, reply.kernels, {}, *about)
 
 
 def read_resident(body: memoryview) -> tuple[NDArray[Any], dict[str, Stamp]]:

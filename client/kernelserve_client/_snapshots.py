@@ -33,7 +33,7 @@ def read_one(transport: Transport, variable: Variable) -> Waiting[tuple[NDArray[
 def read_together(
     transport: Transport, variables: Sequence[Variable]
 ) -> Waiting[list[NDArray[Any]]]:
-    """A program sees no part of another's updates, so training may go on meanwhile."""
+    """Reads them in one program, which sees no partial update, so training may go on."""
     p = Program()
     p.output(**{f"v{n}": p.cast(each, dtype=each.dtype) for n, each in enumerate(variables)})
     try:

@@ -40,7 +40,8 @@ def run_program(
     call.held = held
 
     def upload() -> Waiting[str | None]:
-        """The program's name. If it is refused, a call will say why, in its own sizes, or run."""
+        """Stores the program, and gives its name. If that is refused, it gives None, and the
+        program is sent with the call, whose error has the call's own sizes."""
         refs = pack({"inputs": {name: each._ref for name, each in held.items()}})
         body = joined(refs, whole.packed_fields)
         request = Request("POST", "/v1/models", body, STATE if has_variables else "")

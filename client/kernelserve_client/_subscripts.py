@@ -16,7 +16,7 @@ class Picks(NamedTuple):
 
 
 def read_subscript(key: Any) -> tuple[dict[str, list[Any]], Picks | None]:
-    """The attributes of the slice, which are none if it would do nothing, and what to gather."""
+    """The slice's attributes, which are empty if it would do nothing, and what to gather."""
     entries = [_entry(each) for each in (key if isinstance(key, tuple) else (key,))]
     _check_together(entries)
     at = next((i for i, each in enumerate(entries) if each is ...), len(entries))
@@ -141,7 +141,7 @@ def _open_bounds(step: int) -> tuple[int, int]:
 
 
 def _bound(given: Any, default: int) -> int | str:
-    """A string is arithmetic on the names of dimensions."""
+    """A slice's start or end. A string is arithmetic on the names of dimensions."""
     return default if given is None else given if isinstance(given, str) else _clamped(given)
 
 

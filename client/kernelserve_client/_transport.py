@@ -14,7 +14,7 @@ from email.utils import parsedate_to_datetime
 from typing import Any
 
 from ._buffers import BufferPool
-from ._connection import Connection, Reply
+from ._connection import Connection, Reply, Sink
 from ._endpoint import Endpoint
 from ._errors import KernelserveError, TimedOut, Unavailable, refusal
 from ._waits import Pause, Waiting
@@ -39,10 +39,11 @@ class Request:
     path: str
     body: list[bytes | memoryview] | None = None
     headers: str = ""  # whole lines
+    sink: Sink | None = None
 
 
 class Transport:
-    """Safe to share between threads, tasks and event loops. A call has a connection to itself."""
+    """A pool of connections, one for each call. Threads, tasks and event loops may share it."""
 
     def __init__(
         self,
@@ -92,7 +93,12 @@ class Transport:
                 reply = yield from self._attempt(request, deadline)
             except OSError as cause:
                 error = self._failure(cause, deadline)
-                if isinstance(error, TimedOut) or _is_permanent(cause):
+                has_started = request.sink and request.sink.has_started
+                if has_started and isinstance(cause, TimeoutError):
+                    error = self._failure(cause, 0)
+                elif has_started:
+                    error = Unavailable(f"the stream from {self.endpoint.url} broke off: {cause}")
+                if has_started or isinstance(error, TimedOut) or _is_permanent(cause):
                     raise error from cause
             else:
                 self._ever_answered = True
@@ -119,7 +125,9 @@ class Transport:
             if connection is None:
                 connection = Connection((yield from self.endpoint.connect(deadline)), self._buffers)
             try:
-                reply = yield from connection.exchange(self._frame(request, deadline), deadline)
+                reply = yield from connection.exchange(
+                    self._frame(request, deadline), deadline, request.sink
+                )
                 break
             except BaseException as error:
                 connection.close()

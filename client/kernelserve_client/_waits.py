@@ -10,7 +10,8 @@ import asyncio
 import select
 import socket
 import time
-from collections.abc import Generator
+from collections.abc import AsyncGenerator, Generator
+from contextlib import closing
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeAlias, TypeVar
 
@@ -101,6 +102,33 @@ class Ready:
             loop.remove_reader(self.descriptor)
             if self.write:
                 loop.remove_writer(self.descriptor)
+
+
+@dataclass(slots=True)
+class Token:
+    """No wait at all, but a token of a stream, on its way up to whoever iterates."""
+
+    id: int
+
+    def block(self) -> None: ...
+
+    async def suspend(self) -> None: ...
+
+
+def iterate_blocking(work: Waiting[None]) -> Generator[int, None, None]:
+    with closing(work):
+        for wait in work:
+            wait.block()
+            if isinstance(wait, Token):
+                yield wait.id
+
+
+async def iterate_async(work: Waiting[None]) -> AsyncGenerator[int, None]:
+    with closing(work):
+        for wait in work:
+            await wait.suspend()
+            if isinstance(wait, Token):
+                yield wait.id
 
 
 def run_blocking(work: Waiting[T]) -> T:

@@ -5,6 +5,8 @@ metadata:
   name: kernelserve
 spec:
   selector: {app.kubernetes.io/component: proxy}
+  # Each proxy has its own table of which replica holds a sequence.
+  sessionAffinity: ClientIP
   ports:
     - {name: http, port: 8000, targetPort: http}
 ---

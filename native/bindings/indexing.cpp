@@ -1,7 +1,8 @@
-// The functions that build the kernels of kernels/indexing.h.
-#include "kernels/indexing.h"
+// The functions that build the kernels of kernels/indexing/indexing.h.
+#include "kernels/indexing/indexing.h"
 
 #include "bindings/names.h"
+#include "kernels/indexing/selection.h"
 
 namespace kernelserve {
 
@@ -26,6 +27,10 @@ void bind_indexing(py::module_& module) {
   module.def("locate", make_locate);
   module.def("scatter", make_scatter);
   module.def("top_k", make_top_k);
+  module.def("count_true", make_count_true);
+  module.def("nonzero", make_nonzero);
+  module.def("suppress", make_suppress);
+  module.def("sample", make_sample);
   module.def("pad", make_pad);
   module.def("range", make_range);
 }

@@ -1,5 +1,5 @@
 // The functions that build the recurrent layers.
-#include "kernels/recurrent.h"
+#include "kernels/rnn/recurrent.h"
 
 #include "bindings/names.h"
 

@@ -3,11 +3,11 @@
 #include <numeric>
 
 #include "bindings/bindings.h"
-#include "core/group.h"
+#include "core/batch.h"
 #include "core/lanes.h"
 #include "core/onednn.h"
 #include "core/threads.h"
-#include "loops/loops.h"
+#include "microkernels/microkernels.h"
 
 namespace kernelserve {
 namespace {
@@ -64,7 +64,8 @@ py::tuple fields_of(const Outcome& outcome) {
   std::vector<double> microseconds;
   for (const auto& block : outcome.outputs) outputs.append(view_of(block));
   for (const StepReport& step : outcome.steps) {
-    impls.append(step.impl.empty() ? std::string_view("kernelserve:no_work") : step.impl) += '\n';
+    const char* impl = step.impls.empty() ? step.impl : step.impls.c_str();
+    impls.append(impl ? impl : "kernelserve:no_work") += '\n';
     microseconds.push_back(step.microseconds);
   }
   const py::bytes times(reinterpret_cast<const char*>(microseconds.data()),
@@ -98,21 +99,27 @@ using CallFields = std::tuple<const Executable*, py::list, const Cancellation*>;
 
 py::tuple run_plans(const std::vector<CallFields>& fields) {
   std::deque<Inputs> inputs;
-  std::vector<GroupedCall> calls;
+  std::vector<BatchedCall> calls;
   for (const auto& [plan, objects, cancellation] : fields) {
     calls.push_back(
         {plan, std::move(inputs.emplace_back(*plan, objects).buffers), cancellation, {}, {}});
   }
-  GroupReport report;
+  BatchReport report;
   {
     const py::gil_scoped_release released;
-    report = run_group(calls);
+    report = run_batch(calls);
   }
   py::list outcomes;
-  for (const GroupedCall& call : calls) {
+  for (const BatchedCall& call : calls) {
     outcomes.append(call.failure ? translated(call.failure) : fields_of(call.outcome));
   }
-  return py::make_tuple(outcomes, report.microseconds, report.failed_merge);
+  return py::make_tuple(outcomes, report.microseconds, report.batching_failure);
+}
+
+std::shared_ptr<const void> without_gil(const MakeShared& make) {
+  std::optional<py::gil_scoped_release> released;
+  if (PyGILState_Check()) released.emplace();
+  return make();
 }
 
 void bind_lanes(py::module_& module) {
@@ -142,26 +149,36 @@ void bind_plan(py::module_& module) {
   py::register_local_exception<Cancelled>(module, "Cancelled");
   py::class_<Cancellation>(module, "Cancellation")
       .def(py::init())
-      .def("request", &Cancellation::request);
+      .def("request", &Cancellation::request)
+      .def("is_requested", &Cancellation::is_requested);
 
-  using LaunchFields = std::tuple<KernelPtr, std::vector<int>, std::vector<int>, int, bool>;
-  using InputFields = std::pair<Index, Index>;
+  using LaunchFields = std::tuple<int, std::vector<int>, std::vector<int>, int>;
   using FoldFields = std::tuple<int, std::vector<int>, std::string>;
-  py::class_<Executable>(module, "Executable")
-      .def(py::init([](const std::vector<InputFields>& input_fields,
+  py::class_<Dataflow, std::shared_ptr<Dataflow>>(module, "Dataflow")
+      .def(py::init([](std::vector<Index> alignments,
                        const std::vector<LaunchFields>& launch_fields, std::vector<int> outputs,
                        int steps, const std::vector<FoldFields>& fold_fields) {
-        std::vector<ExecutableInput> inputs;
-        for (const auto& [bytes, alignment] : input_fields) inputs.push_back({bytes, alignment});
         std::vector<Launch> launches;
-        for (const auto& [kernel, reads, writes, step, is_light] : launch_fields) {
-          launches.push_back({kernel, reads, writes, step, is_light});
+        for (const auto& [kernel, reads, writes, step] : launch_fields) {
+          launches.push_back({kernel, reads, writes, step});
         }
         std::vector<Fold> folds;
         for (const auto& [slot, sources, how] : fold_fields) folds.push_back({slot, sources, how});
-        return Executable(std::move(inputs), std::move(launches), std::move(outputs), steps,
-                          std::move(folds));
+        return std::make_shared<Dataflow>(std::move(alignments), std::move(launches),
+                                          std::move(outputs), steps, std::move(folds));
       }))
+      .def_property_readonly("input_count",
+                             [](const Dataflow& flow) { return flow.alignments.size(); });
+  py::class_<Executable>(module, "Executable")
+      .def(py::init<std::shared_ptr<Dataflow>, std::vector<KernelPtr>, const std::vector<Index>&,
+                    std::vector<double>, const std::vector<Index>&>())
+      .def_property_readonly("peak_memory", &Executable::peak_memory)
+      .def_property_readonly("held_bytes", &Executable::held_bytes)
+      .def("folded_work",
+           [](const Executable& plan, const py::list& objects) {
+             Inputs inputs(plan, objects);
+             return plan.folded_work(std::move(inputs.buffers));
+           })
       .def("run", run_plan)
       .def("prepare",
            [](const Executable& plan, const py::list& objects, const Cancellation* cancellation) {
@@ -181,12 +198,23 @@ void bind_runtime(py::module_& module) {
     return view_of(std::make_shared<Block>(bytes, Block::Lifetime::lasting));
   });
 
+  py::class_<Holdings, std::shared_ptr<Holdings>>(module, "Holdings")
+      .def(py::init())
+      .def_property_readonly("tensor_bytes", [](Holdings& of) { return of.tensor_bytes.load(); })
+      .def_property_readonly("pack_bytes", [](Holdings& of) { return of.pack_bytes.load(); })
+      .def("limit_packs", [](Holdings& of, Index bytes) { of.pack_limit = bytes; });
+
   py::class_<Resident>(module, "Resident", py::buffer_protocol())
       .def(py::init([](const py::object& data, bool is_variable) {
         const Borrowed view(data);
         const py::gil_scoped_release released;
         return std::make_unique<Resident>(view.data(), view.bytes(), is_variable);
       }))
+      .def_static("adopt",
+                  [](const py::memoryview& view) {
+                    const auto block = view.attr("obj").cast<std::shared_ptr<Block>>();
+                    return std::make_unique<Resident>(block, false);
+                  })
       .def_property_readonly("nbytes", &Resident::bytes)
       .def("pin", &Resident::pin)
       .def("release", &Resident::release)
@@ -196,12 +224,14 @@ void bind_runtime(py::module_& module) {
         return bytes_of(resident, true);
       });
 
+  wrap_making(without_gil);
   bind_plan(module);
   bind_lanes(module);
 
   module.def(
       "configure",
       [](int threads, Index pool_bytes, int lanes) {
+        only_onednn();  // refuses a wrong setting now, and not at the first call
         set_lanes(threads, lanes);
         set_pool_limit(pool_bytes);
         keep_freed_memory();
@@ -215,8 +245,9 @@ void bind_runtime(py::module_& module) {
   });
   module.def("info", [] {
     using namespace py::literals;
-    return py::dict("onednn"_a = onednn_version(), "isa"_a = onednn_isa(), "loops"_a = loops().name,
-                    "threads"_a = total_threads(), "lanes"_a = lane_count(), "vnni"_a = has_vnni(),
+    return py::dict("onednn"_a = onednn_version(), "isa"_a = onednn_isa(),
+                    "loops"_a = microkernels().name, "threads"_a = total_threads(),
+                    "lanes"_a = lane_count(), "vnni"_a = has_vnni(),
                     "native_bfloat16"_a = has_native_bfloat16(), "reference_kernels"_a = !kIsX86);
   });
 }
@@ -224,6 +255,7 @@ void bind_runtime(py::module_& module) {
 }  // namespace kernelserve
 
 PYBIND11_MODULE(_native, module) {
+  kernelserve::pin_fpmath_mode();
   kernelserve::bind_kernels(module);
   kernelserve::bind_layers(module);
   kernelserve::bind_variables(module);

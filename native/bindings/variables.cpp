@@ -1,5 +1,5 @@
-// The kernels of kernels/variables.h, and the state that Adam keeps.
-#include "kernels/variables.h"
+// The kernels of kernels/optim/variables.h, and the state that Adam keeps.
+#include "kernels/optim/variables.h"
 
 #include "bindings/names.h"
 

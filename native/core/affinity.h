@@ -1,7 +1,9 @@
-// Keeps a team's workers off the CPU that their leader is on.
+// Keeps a thread pool's workers off the CPU that their leader is on.
 //
-// When the team is as large as the machine, Linux often wakes a worker beside its leader, and
-// leaves the two to share a core for milliseconds while another core idles.
+// When the thread pool is as large as the machine, Linux often wakes a worker beside its leader,
+// and leaves the two to share a core for milliseconds while another core idles. So while a lane's
+// own thread leads, the workers' affinity excludes its CPU. A job on the event loop lifts that
+// again.
 #pragma once
 
 #include <thread>

@@ -9,10 +9,20 @@ namespace kernelserve {
 using Index = std::int64_t;
 using Int64 = std::int64_t;  // as an element
 
-enum class DType { float32, bfloat16, float16, float64, int8, uint8, int32, int64, boolean };
+enum class DType : std::uint8_t {
+  float32,
+  bfloat16,
+  float16,
+  float64,
+  int8,
+  uint8,
+  int32,
+  int64,
+  boolean
+};
 
-// The helpers are forced inline because loops.cpp is compiled for several instruction sets, and
-// the linker must not pick an AVX-512 copy for everyone.
+// The helpers are forced inline because microkernels.cpp is compiled for several instruction sets,
+// and the linker must not pick an AVX-512 copy for everyone.
 #define KERNELSERVE_INLINE [[gnu::always_inline]] inline
 
 KERNELSERVE_INLINE Index item_size(DType dtype) {

@@ -11,7 +11,7 @@ namespace kernelserve {
 struct Fold {
   int slot;
   std::vector<int> sources;  // inputs: resident constants, at least one, and short literals
-  std::string digest;        // of their types, and of the steps that make the value of them
+  std::string digest;        // of the sources' types, and of the steps that compute the value
 };
 
 // A value that finds no room in the cache is computed by each run, like any other intermediate.

@@ -57,6 +57,7 @@ class Arguments {
   bool wants(int output) const { return outputs_[output] != kAbsent; }
   const Buffer& operator[](int input) const { return slots_[inputs_[input]]; }
 
+  const Buffer* find(int input) const { return has(input) ? &(*this)[input] : nullptr; }
   // An optional float32 input; null if it is absent.
   const float* floats_or_null(int input) const {
     return has(input) ? (*this)[input].as<float>() : nullptr;
@@ -84,7 +85,7 @@ class Arguments {
 
 class Kernel;
 
-// One call's part in a launch that several share.
+// One call's part in a launch that dynamic batching shares among several.
 struct Member {
   const Kernel* kernel;
   Arguments* arguments;
@@ -97,19 +98,19 @@ class Kernel {
 
   // Packs the resident weights among the inputs; other inputs may be empty.
   virtual void prepare(const Arguments&) const {}
-  // Whether all that it takes from this input, if that is resident, is a pack.
+  // Whether the kernel reads this input, when it is resident, only through its pack.
   virtual bool reads_only_pack(int) const { return false; }
   // Returns the name of the implementation that ran, which lives as long as the kernel.
   virtual const char* run(Arguments& arguments) const = 0;
 
-  // Calls that wait at the same resident weight can share one pass over it. This gives that weight,
-  // or null, and must be cheap. The inputs that are not resident may still be empty.
+  // Dynamic batching: calls at the same resident weight share one pass over it. This gives that
+  // weight, or null, and must be cheap. The inputs that are not resident may still be empty.
   virtual const void* shared_weight(const Arguments&) const { return nullptr; }
   // Whether `other`, which has the same shared weight but may be any kernel, can run with this one.
-  virtual bool joins(const Arguments&, const Member& /*other*/) const { return false; }
-  // Does what run() does for each member. The first is this kernel's, and it joins all the others.
-  // If it throws, they are run one by one.
-  virtual const char* run_together(const std::vector<Member>&) const { return nullptr; }
+  virtual bool can_batch_with(const Arguments&, const Member& /*other*/) const { return false; }
+  // Does what run() does for each member. The first is this kernel's, and can batch with all the
+  // others. If it throws, the members are run one by one.
+  virtual const char* run_batched(const std::vector<Member>&) const { return nullptr; }
 
   // Working memory of one run that grows with the shapes.
   virtual Index scratch_bytes() const { return 0; }

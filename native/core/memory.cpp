@@ -20,14 +20,15 @@ constexpr Index kHugePage = 2 * kMiB;
 constexpr Index kLargestKept = 64 * kMiB;
 constexpr std::size_t kMostBlocksKept = 128;
 
-// malloc reuses small blocks well enough. AddressSanitizer can only guard what malloc gave.
-bool from_malloc([[maybe_unused]] Index bytes) {
+constexpr Index kSmallestMapped = 32 * 1024;
+
 #ifdef __SANITIZE_ADDRESS__
-  return true;
+constexpr bool kReuses = false;  // AddressSanitizer can only guard what malloc gave
 #else
-  return bytes < 32 * 1024;
+constexpr bool kReuses = true;
 #endif
-}
+
+bool from_malloc(Index bytes) { return !kReuses || bytes < kSmallestMapped; }
 
 // Four classes per doubling. The slack costs nothing until it is touched.
 Index size_class(Index bytes) {
@@ -35,7 +36,8 @@ Index size_class(Index bytes) {
   return round_up(bytes, Index{1} << (bits - 2));
 }
 
-void* map_pages(Index bytes) {
+// Only the first `dense` bytes get huge pages, each of which is resident once any of it is touched.
+void* map_pages(Index bytes, [[maybe_unused]] Index dense) {
   const Index slack = bytes >= kHugePage ? kHugePage : 0;
   void* mapped =
       mmap(nullptr, bytes + slack, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
@@ -48,7 +50,9 @@ void* map_pages(Index bytes) {
   if (lead > 0) munmap(mapped, lead);
   munmap(aligned + bytes, slack - lead);
 #ifdef MADV_HUGEPAGE
-  madvise(aligned, bytes, MADV_HUGEPAGE);
+  const Index huge = dense == bytes ? bytes : dense / kHugePage * kHugePage;
+  madvise(aligned, huge, MADV_HUGEPAGE);
+  if (huge < bytes) madvise(aligned + huge, bytes - huge, MADV_NOHUGEPAGE);
 #endif
   return aligned;
 }
@@ -58,7 +62,7 @@ class Pool {
   Pool() { idle_.reserve(kMostBlocksKept + 1); }
 
   // Gives the smallest idle block of `bytes` to `most` bytes, and sets `bytes` to its size.
-  void* take(Index& bytes, Index most) {
+  void* take(Index& bytes, Index most, Index dense) {
     {
       const std::lock_guard lock(mutex_);
       // The block returned last is the likeliest to be in a CPU cache still.
@@ -76,7 +80,7 @@ class Pool {
         return data;
       }
     }
-    return map_pages(bytes);
+    return map_pages(bytes, dense);
   }
 
   void give_back(void* data, Index bytes) {
@@ -116,6 +120,46 @@ class Pool {
   Index idle_bytes_ = 0, limit_ = 0;
 };
 
+// The small blocks that a thread freed last. A step of decoding takes thousands, and malloc has no
+// fast path for aligned ones, nor for those that another thread frees.
+class Spares {
+ public:
+  static constexpr Index kSmallest = 256, kClasses = 8, kMostEach = 24;
+  static_assert(kSmallest << (kClasses - 1) == kSmallestMapped);
+
+  static Index class_of(Index bytes) {
+    return 63 - __builtin_clzll((bytes - 1) / kSmallest * 2 + 1);
+  }
+
+  ~Spares() {
+    for (Index size = 0; size < kClasses; ++size) {
+      std::for_each_n(blocks_[size], counts_[size], std::free);
+    }
+  }
+  void* take(Index size) { return counts_[size] ? blocks_[size][--counts_[size]] : nullptr; }
+  bool keep(Index size, void* data) {
+    if (counts_[size] == kMostEach) return false;
+    blocks_[size][counts_[size]++] = data;
+    return true;
+  }
+
+ private:
+  void* blocks_[kClasses][kMostEach];
+  Index counts_[kClasses] = {};
+};
+
+// Only a thread that has taken a brief block has spares, and it has none once it is ending.
+thread_local Spares* spares = nullptr;
+
+Spares* own_spares() {
+  thread_local struct Owner {
+    Spares own;
+    Owner() { spares = &own; }
+    ~Owner() { spares = nullptr; }
+  } owner;
+  return spares;
+}
+
 // Never destroyed: Python may drop blocks after static destructors have run.
 Pool& pool() {
   static auto* instance = new Pool;
@@ -146,15 +190,25 @@ Block::Block(Index bytes, Lifetime lifetime) : bytes_(bytes) {
     // While lengths keep changing, the pool would otherwise gather blocks of every class.
     const bool may_borrow = lifetime == Lifetime::brief && bytes < kHugePage;
     capacity_ = size_class(bytes);
-    data_ = pool().take(capacity_, may_borrow ? 4 * capacity_ : capacity_);
-  } else if (posix_memalign(&data_, kCacheLine, std::max<Index>(bytes, 1)) != 0) {
+    // A lasting block is counted by its bytes, so its slack must stay untouched.
+    const Index dense = lifetime == Lifetime::lasting ? bytes : capacity_;
+    data_ = pool().take(capacity_, may_borrow ? 4 * capacity_ : capacity_, dense);
+    return;
+  }
+  if (kReuses && lifetime == Lifetime::brief && bytes > 0) {
+    const Index size = Spares::class_of(bytes);
+    capacity_ = Spares::kSmallest << size;
+    if (Spares* own = own_spares(); own && (data_ = own->take(size))) return;
+  }
+  if (posix_memalign(&data_, kCacheLine, std::max({bytes, capacity_, Index{1}})) != 0) {
     throw std::bad_alloc();
   }
 }
 
 Block::~Block() {
   if (from_malloc(bytes_)) {
-    std::free(data_);
+    if (!capacity_ || !spares || !spares->keep(Spares::class_of(capacity_), data_))
+      std::free(data_);
   } else {
     pool().give_back(data_, capacity_);
   }

@@ -18,7 +18,7 @@ void release_freed_memory();
 // Uninitialised bytes, aligned to a cache line, that go back to the pool when dropped.
 class Block {
  public:
-  // A brief block may take the place of a larger one that lies idle.
+  // A short-lived block may reuse a larger one that lies idle in the pool.
   enum class Lifetime { brief, lasting };
 
   explicit Block(Index bytes, Lifetime lifetime = Lifetime::brief);

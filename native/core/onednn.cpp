@@ -3,8 +3,7 @@
 #include <dnnl_debug.h>
 #include <omp.h>
 
-#include <map>
-#include <mutex>
+#include <cstdlib>
 #include <thread>
 
 #include "core/lanes.h"
@@ -27,6 +26,8 @@ std::string impl_name(const dnnl::primitive_desc_base& descriptor) {
 }
 
 }  // namespace
+
+void pin_fpmath_mode() { dnnl::set_default_fpmath_mode(dnnl::fpmath_mode::strict); }
 
 const dnnl::engine& cpu_engine() {
   static const auto* engine = [] {
@@ -74,8 +75,18 @@ bool has_native_bfloat16() { return isa_includes(dnnl::cpu_isa::avx512_core_bf16
 
 bool has_amx() { return isa_includes(dnnl::cpu_isa::avx512_core_amx); }
 
-// AVX2-VNNI does not count: some of oneDNN's products ignore it, and saturate.
+// AVX2-VNNI does not count: some of oneDNN's GEMMs ignore it, and saturate.
 bool has_vnni() { return isa_includes(dnnl::cpu_isa::avx512_core_vnni); }
+
+bool only_onednn() {
+  static const bool only = [] {
+    const char* variable = std::getenv("KERNELSERVE_BACKEND");
+    const std::string name = variable && *variable ? variable : "auto";
+    if (name == "auto" || name == "onednn") return name == "onednn";
+    throw std::invalid_argument("KERNELSERVE_BACKEND must be auto or onednn, not " + name);
+  }();
+  return only;
+}
 
 std::string onednn_version() {
   const dnnl::version_t* version = dnnl::version();
@@ -123,30 +134,12 @@ Primitive::Primitive(const dnnl::primitive_desc_base& descriptor, std::vector<in
   }
 }
 
-// A worker finds its own free, unless several threads are running plans without a team.
+// A worker finds its own free, unless several threads are running plans without a thread pool.
 Primitive::Binding& Primitive::take_binding(int worker) const {
   for (std::size_t seat = seat_of(worker);; seat = (seat + 1) % bindings_.size()) {
     if (!bindings_[seat].is_taken.exchange(true, std::memory_order_acquire)) return bindings_[seat];
     std::this_thread::yield();
   }
-}
-
-PrimitivePtr Primitive::shared(const std::vector<Index>& key,
-                               const std::function<Primitive()>& make) {
-  static std::mutex mutex;
-  static std::map<std::vector<Index>, std::weak_ptr<const Primitive>> known;
-  static std::size_t sweep_at = 0;
-
-  const std::lock_guard lock(mutex);
-  if (known.size() > sweep_at) {
-    for (auto entry = known.begin(); entry != known.end();) {
-      entry = entry->second.expired() ? known.erase(entry) : std::next(entry);
-    }
-    sweep_at = 2 * known.size();
-  }
-  PrimitivePtr primitive = known[key].lock();
-  if (!primitive) known[key] = primitive = std::make_shared<const Primitive>(make());
-  return primitive;
 }
 
 void Primitive::run(int worker, std::initializer_list<const void*> addresses,

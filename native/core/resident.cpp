@@ -121,10 +121,21 @@ Resident::Resident(const void* data, Index bytes, bool is_variable)
   if (bytes > 0) std::memcpy(block_->data(), data, bytes);
 }
 
-Resident::~Resident() { drop_packs(); }
+Resident::~Resident() {
+  drop_packs();
+  if (!holdings_) return;
+  if (block_) holdings_->tensor_bytes -= bytes_;
+  for (const auto& [layout, pack] : pinned_) holdings_->pack_bytes -= pack->bytes();
+}
+
+void Resident::pin(std::shared_ptr<Holdings> holdings) {
+  holdings_ = std::move(holdings);
+  holdings_->tensor_bytes += bytes_;
+}
 
 void Resident::release() {
-  if (pinned_.empty()) throw std::logic_error("a tensor with no pinned pack cannot be released");
+  if (!holdings_) throw std::logic_error("only a model's own tensor can be released");
+  if (block_) holdings_->tensor_bytes -= bytes_;
   block_.reset();
 }
 
@@ -153,17 +164,19 @@ Index Resident::last_wanted() const {
 
 std::shared_ptr<Block> Resident::pack(const PackLayout& layout, Index bytes,
                                       const std::function<void(char*)>& fill) const {
-  if (auto found = is_pinned_ ? pinned(layout) : std::static_pointer_cast<Block>(find(layout))) {
-    return found;
-  }
+  if (auto found = holdings_ ? pinned(layout) : nullptr) return found;
+  if (auto found = find(layout)) return std::static_pointer_cast<Block>(found);
   throw_if_released();
-  if (!is_pinned_ && !cache().make_room(bytes, last_wanted())) return nullptr;
+  const bool pins = holdings_ && bytes <= holdings_->pack_limit - holdings_->pack_bytes;
+  if (!pins && !cache().make_room(bytes, last_wanted())) return nullptr;
   const auto block = std::make_shared<Block>(bytes, Block::Lifetime::lasting);
   fill(block->data());
   ++packings;
-  if (is_pinned_) {
+  if (pins) {
     const std::lock_guard lock(mutex_);
-    return pinned_.emplace(layout, block).first->second;
+    const auto [pack, is_new] = pinned_.emplace(layout, block);
+    if (is_new) holdings_->pack_bytes += bytes;
+    return pack->second;
   }
   const auto kept = cache().add({serial_, layout}, block, bytes, last_wanted());
   return kept ? std::static_pointer_cast<Block>(kept) : block;

@@ -1,20 +1,29 @@
-// Tensors that stay on the server, and the packed copies that products make of them.
+// Tensors that stay on the server, and the packed copies that GEMMs make of them.
 // Values that are folded from constants are kept in the same way, and within the same limit.
 #pragma once
 
+#include <atomic>
 #include <functional>
+#include <limits>
 #include <map>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <vector>
 
 #include "core/memory.h"
 
 namespace kernelserve {
 
-class AdamState;  // in kernels/variables.h
+class AdamState;  // in kernels/optim/variables.h
 
 using PackLayout = std::vector<Index>;  // everything that decides a pack's bytes, bar the tensor
+
+// What the tensors of one model take, and the packs that are pinned to them.
+struct Holdings {
+  std::atomic<Index> tensor_bytes{0}, pack_bytes{0};
+  std::atomic<Index> pack_limit{std::numeric_limits<Index>::max()};
+};
 
 // Packs belong to this very object, so a tensor that replaces it can never meet a stale one.
 class Resident {
@@ -30,10 +39,11 @@ class Resident {
   bool is_variable() const { return is_variable_; }
   bool is_released() const { return !block_; }
 
-  // From now on its packs last as long as it does, and are outside the limit.
-  void pin() { is_pinned_ = true; }
-  // Frees the tensor, and leaves its pinned packs. Any other use of it throws from then on.
-  // Nothing may be reading it.
+  // Counts the tensor in `holdings`. The packs that fit there last as long as it does, outside the
+  // cache. Call it once, before any other use.
+  void pin(std::shared_ptr<Holdings> holdings);
+  // Frees the tensor, and leaves its pinned packs, if it has any. Any other use of it throws from
+  // then on. Nothing may be reading it.
   void release();
   void throw_if_released() const;
 
@@ -43,23 +53,26 @@ class Resident {
                               const std::function<void(char*)>& fill) const;
   // The value that was folded from this tensor as `key` says; null if none is kept.
   std::shared_ptr<const Resident> folded(const PackLayout& key) const;
-  // Makes `block` that value. Null if there is no room for it.
+  // Keeps `block` as the folded value under `key`. Null if there is no room for it.
   std::shared_ptr<const Resident> keep(const PackLayout& key, std::shared_ptr<Block> block) const;
   // Call after writing to data().
   void drop_packs() const;
 
   std::shared_ptr<AdamState> adam;  // of a variable that Adam trains
+  // Of a float32 constant, once it has been looked for: the smallest dtype that loses nothing.
+  mutable std::atomic<std::optional<DType>> narrowest{std::nullopt};
 
  private:
   std::shared_ptr<void> find(const PackLayout& layout) const;
   std::shared_ptr<Block> pinned(const PackLayout& layout) const;
-  // A pack that has not been used since then may make way for one of this tensor.
+  // When a pack of this tensor was last requested. Packs unused since then may be evicted for it.
   Index last_wanted() const;
 
   std::shared_ptr<Block> block_;
   Index bytes_, serial_;
-  bool is_variable_, is_pinned_ = false;
-  mutable std::mutex mutex_;  // for what follows
+  bool is_variable_;
+  std::shared_ptr<Holdings> holdings_;  // null unless it is pinned
+  mutable std::mutex mutex_;            // for what follows
   mutable std::map<PackLayout, std::shared_ptr<Block>> pinned_;
   // By the pack clock: the last run that wanted a pack of this tensor, and the one before that.
   mutable Index wanted_, wanted_before_;
@@ -69,9 +82,8 @@ struct PackStats {
   Index count, bytes, packings;
 };
 
-// Past the limit, a pack makes way only if it has lain unused since the newcomer's tensor was last
-// wanted. Dropping the least recently used one regardless would drop, from weights that are used
-// in turn, always the one that is needed next.
+// Past the limit, a packed weight is evicted only if it has not been used since the new one was
+// last requested. Plain LRU would evict, of weights that are used in turn, always the next one.
 void set_pack_limit(Index bytes);
 // Call it as each run of a plan starts.
 void advance_pack_clock();

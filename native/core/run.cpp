@@ -27,9 +27,9 @@ void mention(std::string& list, std::string_view names) {
   }
 }
 
-const char* run_kernel(const Launch& launch, Arguments& arguments) {
+const char* run_kernel(const Executable& plan, const Launch& launch, Arguments& arguments) {
   try {
-    const char* impl = launch.kernel->run(arguments);
+    const char* impl = plan.kernel(launch).run(arguments);
     throw_if_cancelled();
     return impl;
   } catch (const InvalidValue& error) {
@@ -51,16 +51,16 @@ PlanRun::PlanRun(const Executable& plan, std::vector<Buffer> inputs,
     : plan_(plan),
       cancellation_(cancellation),
       slots_(plan.slots_for(std::move(inputs))),
-      folding_(plan.folds(), slots_),
-      is_needed_(plan.needed(folding_, true)),
-      is_for_fold_(plan.needed(folding_, false)),
+      folding_(plan.flow().folds, slots_),
+      is_needed_(plan.flow().needed(folding_, true)),
+      is_for_fold_(plan.flow().needed(folding_, false)),
       has_new_folds_(std::count(is_for_fold_.begin(), is_for_fold_.end(), true) > 0) {
   const Watch watch(cancellation);
   Stopwatch stopwatch;
-  outcome_.steps.resize(plan.step_count());
+  outcome_.steps.resize(plan.flow().step_count);
   for (std::size_t index = 0; index < is_needed_.size(); ++index) {
-    const Launch& each = plan.launches()[index];
-    if (is_needed_[index]) each.kernel->prepare({slots_, each.inputs, each.outputs});
+    const Launch& each = plan.flow().launches[index];
+    if (is_needed_[index]) plan.kernel(each).prepare({slots_, each.inputs, each.outputs});
   }
   outcome_.packing_microseconds = stopwatch.lap();
   arrive();
@@ -71,10 +71,10 @@ void PlanRun::step(Stopwatch& stopwatch) {
   StepReport& report = outcome_.steps[launch().step];
   double& spent = is_for_fold_[next_] ? outcome_.packing_microseconds : report.microseconds;
   if (has_new_folds_ && is_needed_[next_]) {  // a weight may have been folded since the start
-    launch().kernel->prepare(*arguments_);
+    kernel().prepare(*arguments_);
     outcome_.packing_microseconds += stopwatch.lap();
   }
-  advance(is_needed_[next_] ? run_kernel(launch(), *arguments_) : kFolded);
+  advance(is_needed_[next_] ? run_kernel(plan_, launch(), *arguments_) : kFolded);
   spent += stopwatch.lap();
 }
 
@@ -88,7 +88,12 @@ void PlanRun::skip(const char* impl, double microseconds, int members) {
 
 void PlanRun::advance(const char* impl) {
   const Launch& done = launch();
-  mention(outcome_.steps[done.step].impl, impl);
+  if (StepReport& report = outcome_.steps[done.step]; !report.impl) {
+    report.impl = impl;
+  } else if (report.impl != impl) {
+    mention(report.impls, report.impl);
+    mention(report.impls, impl);
+  }
   if (arguments_->commit) commits_.emplace_back(done.step, std::move(arguments_->commit));
   if (is_needed_[next_]) {
     for (const std::size_t fold : done.folds) folding_.keep(fold);
@@ -103,20 +108,21 @@ void PlanRun::arrive() {
 }
 
 const void* PlanRun::shared_weight() const {
-  return is_needed_[next_] ? launch().kernel->shared_weight(*arguments_) : nullptr;
+  return is_needed_[next_] ? kernel().shared_weight(*arguments_) : nullptr;
 }
 
 bool PlanRun::soon_reads(const void* weight) {
   const std::size_t end = std::min(next_ + kLookahead, is_needed_.size());
   for (std::size_t index = next_ + 1; index < end; ++index) {
-    const Launch& each = plan_.launches()[index];
-    if (each.kernel->shared_weight({slots_, each.inputs, each.outputs}) == weight) return true;
+    const Launch& each = plan_.flow().launches[index];
+    if (plan_.kernel(each).shared_weight({slots_, each.inputs, each.outputs}) == weight)
+      return true;
   }
   return false;
 }
 
 Outcome PlanRun::finish() {
-  for (const int slot : plan_.outputs()) {  // no kernel writes an empty result
+  for (const int slot : plan_.flow().outputs) {  // no kernel writes an empty result
     const std::shared_ptr<Block>& block = slots_[slot].block;
     outcome_.outputs.push_back(block ? block : std::make_shared<Block>(0));
   }
@@ -132,7 +138,7 @@ Outcome PlanRun::finish() {
 
 Outcome run_alone(const Executable& plan, std::vector<Buffer> inputs,
                   const Cancellation* cancellation) {
-  const TeamLock team_lock;
+  const ThreadPoolLock pool_lock;
   const SingleThreaded single_threaded;
   advance_pack_clock();
   PlanRun run(plan, std::move(inputs), cancellation);
@@ -141,22 +147,22 @@ Outcome run_alone(const Executable& plan, std::vector<Buffer> inputs,
 }
 
 void prepare(const Executable& plan, std::vector<Buffer> inputs, const Cancellation* cancellation) {
-  const TeamLock team_lock;
+  const ThreadPoolLock pool_lock;
   const SingleThreaded single_threaded;
   const Watch watch(cancellation);
   advance_pack_clock();
   std::vector<Buffer> slots = plan.slots_for(std::move(inputs));
-  Folding folding(plan.folds(), slots);
-  const std::vector<bool> is_needed = plan.needed(folding, false);
-  const std::vector<bool> will_run = plan.needed(folding, true);
+  Folding folding(plan.flow().folds, slots);
+  const std::vector<bool> is_needed = plan.flow().needed(folding, false);
+  const std::vector<bool> will_run = plan.flow().needed(folding, true);
   for (std::size_t index = 0; index < is_needed.size(); ++index) {
-    const Launch& launch = plan.launches()[index];
+    const Launch& launch = plan.flow().launches[index];
     Arguments arguments(slots, launch.inputs, launch.outputs);
     if (is_needed[index]) {
-      run_kernel(launch, arguments);
+      run_kernel(plan, launch, arguments);
       for (const std::size_t fold : launch.folds) folding.keep(fold);
     } else if (will_run[index]) {
-      launch.kernel->prepare(arguments);
+      plan.kernel(launch).prepare(arguments);
     }
     for (const int slot : launch.freed) slots[slot] = {};
   }

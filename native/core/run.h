@@ -12,14 +12,15 @@
 namespace kernelserve {
 
 struct StepReport {
-  std::string impl;
+  const char* impl = nullptr;  // of its launches, which the plan or a batch's kernel keeps alive
+  std::string impls;           // instead, if they had several
   double microseconds = 0;
 };
 
 struct Outcome {
   std::vector<std::shared_ptr<Block>> outputs;
   std::vector<StepReport> steps;
-  double packing_microseconds = 0;  // and of whatever else later runs are spared, such as folding
+  double packing_microseconds = 0;  // includes other one-time work, such as constant folding
   int batch_size = 1;               // the most calls that shared one of its launches
 };
 
@@ -28,7 +29,7 @@ struct StepFailed : InvalidValue {
   int step;
 };
 
-// Leaves out the time for which the plan was paused.
+// Times a step, without the time for which its plan was preempted.
 class Stopwatch {
  public:
   Stopwatch();
@@ -38,27 +39,29 @@ class Stopwatch {
   std::chrono::steady_clock::time_point last_;
 };
 
-// It changes no variable until it finishes. Its thread must hold a TeamLock, or work for one.
+// One run of a plan, which changes no variable before finish(). Its thread must hold a
+// ThreadPoolLock, or work for one.
 class PlanRun {
  public:
   // Packs the resident weights. `cancellation` may be null.
   PlanRun(const Executable& plan, std::vector<Buffer> inputs, const Cancellation* cancellation);
 
-  bool is_done() const { return next_ == plan_.launches().size(); }
+  bool is_done() const { return next_ == plan_.flow().launches.size(); }
   void step(Stopwatch& stopwatch);
-  // Makes the updates.
+  // Commits the updates to variables.
   Outcome finish();
 
-  // For a run in company: what its next launch is, and what it reads a little further on.
-  bool is_light() const { return !is_needed_[next_] || (launch().is_light && !has_new_folds_); }
-  Member member() { return {launch().kernel.get(), &*arguments_}; }
+  // For dynamic batching: the next launch, and the weights that the launches after it read.
+  bool is_light() const { return !is_needed_[next_] || (plan_.is_light(next_) && !has_new_folds_); }
+  Member member() { return {&kernel(), &*arguments_}; }
   const void* shared_weight() const;
   bool soon_reads(const void* weight);
-  // Takes the next launch as done, by `members` calls together.
+  // Skips the next launch, which a batch of `members` calls has just run.
   void skip(const char* impl, double microseconds, int members);
 
  private:
-  const Launch& launch() const { return plan_.launches()[next_]; }
+  const Launch& launch() const { return plan_.flow().launches[next_]; }
+  const Kernel& kernel() const { return plan_.kernel(launch()); }
   void advance(const char* impl);
   void arrive();
 
@@ -74,7 +77,7 @@ class PlanRun {
   Outcome outcome_;
 };
 
-// Either changes no variable and throws, or makes every update.
+// Runs a whole plan. It either makes every update, or throws and changes no variable.
 Outcome run_alone(const Executable& plan, std::vector<Buffer> inputs,
                   const Cancellation* cancellation);
 // Only folds constants and packs resident weights. The other inputs may be empty.

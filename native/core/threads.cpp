@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "core/lanes.h"
-#include "core/team.h"
+#include "core/thread_pool.h"
 
 namespace kernelserve {
 namespace {
@@ -14,7 +14,7 @@ using Clock = std::chrono::steady_clock;
 
 // Where a thread stands in the plan that it runs, or helps to run.
 struct Place {
-  Team* team = nullptr;
+  ThreadPool* pool = nullptr;
   const Cancellation* cancellation = nullptr;
   int worker = 0;
   bool is_in_loop = false;
@@ -24,7 +24,7 @@ struct ThreadState {
   Place place;
   Leader* leader = nullptr;
   Clock::duration paused{};
-  unsigned float_mode = 0;  // as it is outside a plan
+  unsigned float_mode = 0;  // the floating-point mode outside a plan
 };
 
 thread_local ThreadState self;
@@ -39,15 +39,15 @@ class Visit {
   Place home_;
 };
 
-// The first teams are the largest. Never destroyed, since their threads never end.
-std::vector<Team*>& teams = *new std::vector<Team*>;
+// The first thread pools are the largest. Never destroyed, since their threads never end.
+std::vector<ThreadPool*>& pools = *new std::vector<ThreadPool*>;
 int all_threads = 1;
 
 void pause_if_wanted() {
   Leader* leader = self.leader;
   if (!leader || self.place.is_in_loop || !leader->is_wanted) return;
   leader->is_wanted = false;
-  const Visit overtaking({self.place.team});
+  const Visit preempting({self.place.pool});
   const auto started = running_time();
   const unsigned flushing = flush_subnormals();
   restore_float_mode(self.float_mode);  // Python must not lose its subnormal numbers
@@ -64,10 +64,10 @@ void throw_if_requested(const Cancellation* cancellation) {
 
 void set_lanes(int threads, int lanes) {
   if (lanes < 1 || threads < lanes) throw std::invalid_argument("every lane needs a thread");
-  if (teams.empty()) {
+  if (pools.empty()) {
     all_threads = threads;
-    for (int lane = 0, seat = 0; lane < lanes; seat += teams[lane++]->size()) {
-      teams.push_back(new Team(threads / lanes + (lane < threads % lanes), seat));
+    for (int lane = 0, seat = 0; lane < lanes; seat += pools[lane++]->size()) {
+      pools.push_back(new ThreadPool(threads / lanes + (lane < threads % lanes), seat));
     }
   }
   if (all_threads != threads || lane_count() != lanes) {
@@ -75,43 +75,43 @@ void set_lanes(int threads, int lanes) {
   }
 }
 
-int lane_count() { return std::max<int>(teams.size(), 1); }
+int lane_count() { return std::max<int>(pools.size(), 1); }
 int total_threads() { return all_threads; }
-int thread_count() { return teams.empty() ? 1 : teams[0]->size(); }
+int thread_count() { return pools.empty() ? 1 : pools[0]->size(); }
 
-int team_size() {
+int available_workers() {
   const Place& place = self.place;
-  return place.team && !place.is_in_loop ? place.team->size() : 1;
+  return place.pool && !place.is_in_loop ? place.pool->size() : 1;
 }
 
 int own_worker() { return self.place.worker; }
 
 int seat_of(int worker) {
-  const Team* team = self.place.team;
-  return team ? team->first_seat() + worker : all_threads;
+  const ThreadPool* pool = self.place.pool;
+  return pool ? pool->first_seat() + worker : all_threads;
 }
 
 Leader::Leader(int lane, std::function<void()> pause)
-    : team(*teams.at(lane)), on_pause(std::move(pause)) {}
+    : pool(*pools.at(lane)), on_pause(std::move(pause)) {}
 
 void Leader::attach() { self.leader = this; }
 
-TeamLock::TeamLock() : float_mode_(flush_subnormals()) {
+ThreadPoolLock::ThreadPoolLock() : float_mode_(flush_subnormals()) {
   self.float_mode = float_mode_;
-  if (self.place.team) return;  // it overtakes a plan that this thread has paused
+  if (self.place.pool) return;  // this plan preempts one that already holds the pool
   if (self.leader) {
-    locked_ = &self.leader->team;
+    locked_ = &self.leader->pool;
     locked_->leadership().lock();
   }
-  for (auto team = teams.begin(); !locked_ && team != teams.end(); ++team) {
-    if ((*team)->leadership().try_lock()) locked_ = *team;
+  for (auto pool = pools.begin(); !locked_ && pool != pools.end(); ++pool) {
+    if ((*pool)->leadership().try_lock()) locked_ = *pool;
   }
-  self.place.team = locked_;
+  self.place.pool = locked_;
 }
 
-TeamLock::~TeamLock() {
+ThreadPoolLock::~ThreadPoolLock() {
   if (locked_) {
-    self.place.team = nullptr;
+    self.place.pool = nullptr;
     locked_->leadership().unlock();
   }
   restore_float_mode(float_mode_);
@@ -131,7 +131,7 @@ void throw_if_cancelled() {
 
 void run_tasks(Index count, void (*task)(const void*, Index, int), const void* closure) {
   const Place place = self.place;
-  if (!place.team || place.is_in_loop) {
+  if (!place.pool || place.is_in_loop) {
     for (Index index = 0; index < count; ++index) {
       task(closure, index, place.worker);
       throw_if_cancelled();
@@ -139,17 +139,17 @@ void run_tasks(Index count, void (*task)(const void*, Index, int), const void* c
     return;
   }
   const auto in_place = [=](Index index, int worker) {
-    const Visit visit({place.team, place.cancellation, worker, true});
+    const Visit visit({place.pool, place.cancellation, worker, true});
     task(closure, index, worker);
   };
   const Loop loop{[](const void* call, Index index, int worker) {
                     (*static_cast<decltype(in_place)*>(call))(index, worker);
                   },
                   &in_place, place.cancellation, self.leader ? &self.leader->is_wanted : nullptr};
-  for (bool is_done = place.team->run(loop, count, self.leader != nullptr); !is_done;) {
-    const Remainder remainder = place.team->remainder();
+  for (bool is_done = place.pool->run(loop, count, self.leader != nullptr); !is_done;) {
+    const Remainder remainder = place.pool->remainder();
     throw_if_cancelled();
-    is_done = place.team->resume(loop, remainder);
+    is_done = place.pool->resume(loop, remainder);
   }
   throw_if_requested(place.cancellation);
 }

@@ -1,7 +1,7 @@
-// Loops that the threads of a lane share. core/lanes.h says which threads those are.
+// Parallel loops, which the threads of a lane share. core/lanes.h says which threads those are.
 //
-// Between two ranges of a loop a plan may pause, while others run on the same threads. A loop that
-// starts inside another one runs on that thread alone.
+// Between two ranges of a loop a plan may be preempted, while others run on the same threads. A
+// loop that starts inside another one runs on that thread alone.
 #pragma once
 
 #include <algorithm>
@@ -13,11 +13,11 @@ namespace kernelserve {
 
 // The most workers that a loop can have.
 int thread_count();
-// Those that a loop would have now, and which of them this thread is.
-int team_size();
+// The workers that a loop would have now, and which of them this thread is.
+int available_workers();
 int own_worker();
 
-// Until it is dropped, this thread's loops throw Cancelled once `cancellation` is requested. With
+// While a Watch lives, this thread's loops throw Cancelled once `cancellation` is requested. With
 // null, they run to their end.
 class Watch {
  public:
@@ -31,7 +31,7 @@ class Watch {
 // Outside a loop's body, the plan may also pause here.
 void throw_if_cancelled();
 
-// Costs are in floating-point operations of a product, about 100 to the nanosecond.
+// Costs are in floating-point operations of a GEMM, about 100 to the nanosecond.
 constexpr Index kCostPerElement = 16;  // of one pass over memory
 // Sharing a loop costs about a microsecond, which work of less than 4 µs does not win back.
 constexpr Index kLeastSharedCost = 400'000;
@@ -51,7 +51,7 @@ void parallel_for(Index count, Index cost_each, const Body& body) {
   throw_if_cancelled();
   cost_each = std::max<Index>(cost_each, 1);
   const Index fewest_ranges = ceil_div(count, ceil_div(kLongestRangeCost, cost_each));
-  const int workers = team_size();
+  const int workers = available_workers();
   if ((workers == 1 && fewest_ranges == 1) ||
       count <= std::max<Index>(kLeastSharedCost / cost_each, 1)) {
     body(0, count, own_worker());
@@ -70,6 +70,29 @@ void parallel_for(Index count, Index cost_each, const Body& body) {
       },
       &range);
 }
+
+// As parallel_for, for items that cannot be split and may each outlast a range. Only the leader
+// can pause, so it takes such items alone. The body must go through each in_stages.
+template <class Body>
+void parallel_rows(Index count, Index cost_each, const Body& body) {
+  if (cost_each <= kLongestRangeCost) return parallel_for(count, cost_each, body);
+  for (Index row = 0; row < count; ++row) {
+    throw_if_cancelled();
+    body(row, row + 1, own_worker());
+  }
+}
+
+// Calls body(begin, end) on ranges that cover [0, count), in order and on this thread. Between two
+// of them the plan may pause or stop.
+template <class Body>
+void in_stages(Index count, Index stage, const Body& body) {
+  for (Index begin = 0; begin < count; begin += stage) {
+    if (begin > 0) throw_if_cancelled();
+    body(begin, std::min(count, begin + stage));
+  }
+}
+// The elements of a stage, which take a millisecond or so.
+constexpr Index kStage = 1 << 18;
 
 // Calls body(begin, size) on pieces of a flat array that start on cache lines.
 template <class Body>

@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "core/kernel.h"
-#include "loops/loops.h"
+#include "microkernels/microkernels.h"
 
 namespace kernelserve {
 
@@ -20,13 +20,13 @@ inline Index element_count(const Shape& shape) {
   return count;
 }
 
-// An elementwise formula. Its values are numbered: the inputs, then `integers`, then the result of
+// An elementwise formula. Its values are numbered: the inputs, then `literals`, then the result of
 // each instruction, which applies a function to earlier values. The last value is the output.
 using Instruction = std::pair<Function, std::vector<int>>;
 struct Formula {
   std::vector<Instruction> instructions;
-  std::vector<Int64> integers;
-  bool exact;  // computed in int64, and not in float32
+  std::vector<Int64> literals;  // of int64s, or the bits of float64s. A float32 is an input.
+  DType arithmetic;             // what it is computed in: float32, float64 or int64
 };
 // Every input's shape has the output's rank, with 1 where it is broadcast.
 KernelPtr make_map(const Formula& formula, const std::vector<DType>& dtypes,
@@ -51,15 +51,15 @@ KernelPtr make_gather(Index height, Index width, DType dtype, DType out);
 // Refuses indices outside [0, height), which it calls `what`. No output.
 KernelPtr make_check_rows(const std::string& what, Index height);
 
-// [outer, axis, inner] -> [outer, inner], by a function that loops/reductions.h lists. The result
-// is int64 if `exact`, and else float32.
+// [outer, axis, inner] -> [outer, inner], by a function that microkernels/reductions.h lists. It is
+// computed and stored in `arithmetic`.
 KernelPtr make_reduce(Function function, Index outer, Index axis, Index inner, DType dtype,
-                      bool exact);
+                      DType arithmetic);
 // The same for a sum of int64s, which saturates only if the total does not fit.
 KernelPtr make_wide_sum(Index outer, Index axis, Index inner);
 // [outer, axis, inner] and its [outer, inner] maxima or minima from make_reduce -> int64 places.
 KernelPtr make_find(Index outer, Index axis, Index inner, DType dtype, bool last);
-// Running sums along [outer, axis, inner], of float32 or, wrapping, of int64.
+// Running sums along [outer, axis, inner], of float32, float64 or, wrapping, of int64.
 KernelPtr make_cumsum(Index outer, Index axis, Index inner, DType dtype, bool exclusive,
                       bool reverse);
 KernelPtr make_softmax(Index rows, Index columns, DType dtype, DType out, bool logarithm);
@@ -71,27 +71,40 @@ KernelPtr make_layer_norm(Index rows, Index columns, DType dtype, DType out, boo
 KernelPtr make_layer_norm_grad(Index rows, Index columns, DType dtype, DType grad_out, DType out,
                                float epsilon);
 
-// One side of a product. `batch` has the result's batch rank, with 1 where it is broadcast.
-struct Factor {
+// One side of a GEMM. `batch` has the result's batch rank, with 1 where it is broadcast.
+struct MatmulOperand {
   DType dtype;
   Shape batch;
   bool transposed;
 };
-struct ProductShape {
-  Factor x, y;
-  Index rows, depth, columns;
+// y is quantised in blocks of `size` along K. It is uint8 [N, blocks, size * bits / 8], with scales
+// [N, blocks]. Zero points are floats like those, or uint8 with each row's codes side by side.
+// With no bits, y is floats, which are quantised as they are packed.
+struct BlockQuantization {
+  Index bits, size;
+  DType scales;
+  std::optional<DType> zero_points;
+};
+struct MatmulShape {
+  MatmulOperand x, y;
+  Index m, k, n;  // [m, k] times [k, n]
   bool y_may_be_resident;
-  DType precision = DType::float32;  // to which a float32 product may round its factors
+  DType precision = DType::float32;  // to which a float32 GEMM may round its factors
+  std::optional<BlockQuantization> blocks = std::nullopt;
 };
 // x, y, bias?, residual?, x_scale?, x_zero_point?, y_scale?, y_zero_point? -> out
 // bias is float32 [columns]; residual is shaped like the output. An 8-bit x needs an 8-bit y,
 // whose scale and zero point may be one for each column.
-KernelPtr make_product(const ProductShape& shape, Function activation, DType residual, DType out);
-// int64 x, int64 y -> out, which saturates only if a total does not fit.
-KernelPtr make_wide_product(const ProductShape& shape, DType out);
+KernelPtr make_matmul(const MatmulShape& shape, Function activation, DType residual, DType out);
+// ids?, y, y_scale?, y_zero_point? -> float32 [ids, K]: those columns of y, or else all, from the
+// pack that this GEMM reads. So a tied embedding needs no table. Null if the pack cannot be read.
+KernelPtr make_weight_columns(const MatmulShape& shape);
+// x, y -> out, for two float64s or two int64s. Those saturate only if a total does not fit.
+KernelPtr make_wide_matmul(const MatmulShape& shape, DType out);
 
 // alpha, x, y, x's rows?, y's rows? -> y + sign * alpha * x. With no `out`, y is a variable and
-// is updated where it is. Rows have been checked against `height`.
+// is updated where it is. Rows have been checked against `height`. For a float64 result, alpha and
+// the arithmetic are float64.
 KernelPtr make_axpy(float sign, DType x, DType y, std::optional<DType> out, Index height,
                     Index width);
 // rows, values, rows, values, ... -> sorted unique rows, and the sum for each.

@@ -1,11 +1,11 @@
-// For kernels that compute in either float or Int64: how elements get into and out of that type.
+// For kernels that compute in float, double or Int64: how elements get into and out of that type.
 #pragma once
 
 #include <algorithm>
 #include <cstdint>
 #include <type_traits>
 
-#include "loops/loops.h"
+#include "microkernels/microkernels.h"
 
 namespace kernelserve {
 
@@ -18,14 +18,25 @@ inline Int64 saturated(Int128 x) {
 template <class T>
 constexpr bool kIsExact = std::is_same_v<T, Int64>;
 template <class T>
-constexpr DType kDType = kIsExact<T> ? DType::int64 : DType::float32;
+constexpr DType kDType = kIsExact<T>                 ? DType::int64
+                         : std::is_same_v<T, double> ? DType::float64
+                                                     : DType::float32;
+
+// Calls body with a zero of the type that holds `arithmetic`: float32, float64 or int64.
+template <class Body>
+auto with_number(DType arithmetic, const Body& body) {
+  if (arithmetic == DType::int64) return body(Int64{});
+  return arithmetic == DType::float64 ? body(double{}) : body(float{});
+}
 
 template <class T>
-const NumberLoops<T>& loops_for() {
+const NumberMicrokernels<T>& microkernels_for() {
   if constexpr (kIsExact<T>) {
-    return loops().integers;
+    return microkernels().integers;
+  } else if constexpr (std::is_same_v<T, double>) {
+    return microkernels().doubles;
   } else {
-    return loops().reals;
+    return microkernels().reals;
   }
 }
 
@@ -33,7 +44,7 @@ const NumberLoops<T>& loops_for() {
 template <class T>
 const T* read_as(Source source, Index count, T* scratch) {
   if (source.dtype == kDType<T>) return static_cast<const T*>(source.data);
-  loops_for<T>().convert(source, {kDType<T>, scratch}, count);
+  microkernels_for<T>().convert(source, {kDType<T>, scratch}, count);
   return scratch;
 }
 
@@ -45,7 +56,7 @@ T* place_for(Target target, T* scratch) {
 
 template <class T>
 void store(const T* values, Target target, Index count) {
-  if (values != target.data) loops_for<T>().convert({kDType<T>, values}, target, count);
+  if (values != target.data) microkernels_for<T>().convert({kDType<T>, values}, target, count);
 }
 
 }  // namespace kernelserve

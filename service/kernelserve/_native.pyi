@@ -16,6 +16,7 @@ class Cancelled(Exception): ...
 
 class Cancellation:
     def request(self) -> None: ...
+    def is_requested(self) -> bool: ...
 
 class Kernel:
     @property
@@ -30,26 +31,54 @@ class AdamState:
     def __init__(self, count: int, /) -> None: ...
     def __buffer__(self, flags: int, /) -> memoryview: ...
 
+class Holdings:
+    @property
+    def tensor_bytes(self) -> int: ...
+    @property
+    def pack_bytes(self) -> int: ...
+    def limit_packs(self, nbytes: int, /) -> None: ...
+
 class Resident:
     def __init__(self, data: memoryview, is_variable: bool, /) -> None: ...
     @property
     def nbytes(self) -> int: ...
-    def pin(self) -> None: ...
+    @staticmethod
+    def adopt(block: memoryview, /) -> Resident:
+        """A constant, with no copy, of all that `allocate` or a run returned."""
+    def pin(self, holdings: Holdings, /) -> None: ...
     def release(self) -> None: ...
     @property
     def is_released(self) -> bool: ...
     def __buffer__(self, flags: int, /) -> memoryview: ...
 
-class Executable:
+class Dataflow:
     def __init__(
         self,
-        input_bytes_and_alignments: Sequence[tuple[int, int]],
-        launches: Sequence[tuple[Kernel, list[int], list[int], int, bool]],
+        input_alignments: Sequence[int],
+        kernels_reads_writes_and_steps: Sequence[tuple[int, list[int], list[int], int]],
         outputs: Sequence[int],
         steps: int,
         folded_slots_sources_and_digests: Sequence[tuple[int, list[int], bytes]],
         /,
     ) -> None: ...
+    @property
+    def input_count(self) -> int: ...
+
+class Executable:
+    def __init__(
+        self,
+        dataflow: Dataflow,
+        kernels: Sequence[Kernel],
+        slot_bytes: Sequence[int],
+        launch_work: Sequence[float],
+        launch_scratch_bytes: Sequence[int],
+        /,
+    ) -> None: ...
+    @property
+    def peak_memory(self) -> float: ...
+    @property
+    def held_bytes(self) -> int: ...
+    def folded_work(self, inputs: list[_Input], /) -> float: ...
     def run(self, inputs: list[_Input], cancellation: Cancellation | None, /) -> _Outcome: ...
     def prepare(self, inputs: list[_Input], cancellation: Cancellation | None, /) -> None: ...
 
@@ -75,8 +104,8 @@ def pack_stats() -> tuple[int, int, int]:
 
 def map(
     instructions: Sequence[tuple[str, Sequence[int]]],
-    integers: Sequence[int],
-    exact: bool,
+    literals: Sequence[int],
+    arithmetic: str,
     dtypes: Sequence[str],
     shapes: Sequence[_Shape],
     shape: _Shape,
@@ -91,9 +120,35 @@ def gather(height: int, width: int, dtype: str, out: str, /) -> Kernel: ...
 def cross_entropy(classes: int, dtype: str, ignored: int | None, /) -> Kernel: ...
 def cross_entropy_grad(classes: int, dtype: str, out: str, ignored: int | None, /) -> Kernel: ...
 def dropout(count: int, dtype: str, out: str, seed: str, default_p: float, /) -> Kernel: ...
+def uniform(count: int, dtype: str, seed: int, /) -> Kernel: ...
+def libm(function: str, dtype: str, /) -> Kernel: ...
+def bitwise(function: str, dtype: str, /) -> Kernel: ...
+def fft(
+    outer: int,
+    given: tuple[int, int],
+    inner: int,
+    length: int,
+    made: tuple[int, int],
+    inverse: bool,
+    dtype: str,
+    /,
+) -> Kernel: ...
+def grid_sample(
+    shape: Sequence[int], points: int, mode: str, padding: str, align_corners: bool, dtype: str, /
+) -> Kernel: ...
+def roi_align(
+    shape: Sequence[int],
+    bins: Sequence[int],
+    samples: int,
+    scale: float,
+    half_pixel: bool,
+    maximum: bool,
+    dtype: str,
+    /,
+) -> Kernel: ...
 def check_rows(what: str, height: int, /) -> Kernel: ...
 def reduce(
-    function: str, outer: int, axis: int, inner: int, dtype: str, exact: bool, /
+    function: str, outer: int, axis: int, inner: int, dtype: str, arithmetic: str, /
 ) -> Kernel: ...
 def wide_sum(outer: int, axis: int, inner: int, /) -> Kernel: ...
 def find(outer: int, axis: int, inner: int, dtype: str, last: bool, /) -> Kernel: ...
@@ -130,25 +185,34 @@ def set_adam_state(variable: Resident, state: AdamState | None, /) -> None: ...
 def assign(dtype: str, /) -> Kernel: ...
 def merge_rows(dtypes: Sequence[str], out: str, height: int, width: int, /) -> Kernel: ...
 def exact_rows(sign: int, out: str, height: int, width: int, /) -> Kernel: ...
-def product(
+
+_Blocks: TypeAlias = tuple[int, int, str, str | None]
+
+def matmul(
     *,
     x: tuple[str, _Shape, bool],
     y: tuple[str, _Shape, bool],
-    rows: int,
-    depth: int,
-    columns: int,
+    m: int,
+    k: int,
+    n: int,
     y_may_be_resident: bool,
     precision: str,
+    blocks: _Blocks | None,
     activation: str,
     residual: str,
     out: str,
 ) -> Kernel: ...
-def wide_product(
+def weight_columns(
+    y: tuple[str, _Shape, bool], k: int, n: int, precision: str, blocks: _Blocks | None, /
+) -> Kernel:
+    """None if the pack cannot be read."""
+
+def wide_matmul(
     x: tuple[str, _Shape, bool],
     y: tuple[str, _Shape, bool],
-    rows: int,
-    depth: int,
-    columns: int,
+    m: int,
+    k: int,
+    n: int,
     out: str,
     /,
 ) -> Kernel: ...
@@ -177,17 +241,27 @@ def attention(
     softcap: float,
     is_causal: bool,
     zero_masked_rows: bool,
-    spelling: int = 0,
+    mask_mode: int = 0,
     grads: Sequence[tuple[str, _Shape, int]] | None = None,
+    cache: Sequence[int] | None = None,
 ) -> Kernel:
-    """With the layouts of `grads`, it is attention's gradient."""
+    """With the layouts of `grads`, it is the gradient. With a `cache`, it appends to that."""
 
+def append(
+    batch: int, heads: int, past: int, added: int, length: int, row_bytes: int, /
+) -> Kernel: ...
+def rotary(rows: _Shape, table_strides: _Shape, size: int, /) -> Kernel: ...
+def sample(count: int, /) -> Kernel: ...
 def norm(shape: _Shape, centered: bool, dtype: str, out: str, epsilon: float, /) -> Kernel: ...
 def dynamic_quantize() -> Kernel: ...
+def byte_lookup(columns: int, /) -> Kernel: ...
 def take(outer: int, size: int, inner: int, dtype: str, /) -> Kernel: ...
 def locate(shape: _Shape, strides: _Shape, sizes: _Shape, steps: _Shape, /) -> Kernel: ...
 def scatter(height: int, width: int, dtype: str, combine: str, /) -> Kernel: ...
 def top_k(outer: int, size: int, inner: int, k: int, largest: bool, dtype: str, /) -> Kernel: ...
+def count_true(size: int, /) -> Kernel: ...
+def nonzero(shape: _Shape, count: int, /) -> Kernel: ...
+def suppress(batch: int, classes: int, count: int, capacity: int, centred: bool, /) -> Kernel: ...
 def pad(shape: _Shape, before: _Shape, after: _Shape, mode: str, dtype: str, /) -> Kernel: ...
 def range(count: int, dtype: str, /) -> Kernel: ...
 
@@ -205,7 +279,17 @@ def convolution(
     weight: str,
     transposed_taps: int,
     precision: str,
+    size_varies: bool,
+    averages: bool,
+    is_gated: bool,
     epilogue: _Epilogue,
+) -> Kernel: ...
+def convolution_pack_growth(
+    groups: int, inputs: int, outputs: int, window: _Window, x: str, weight: str, precision: str, /
+) -> float: ...
+def transposes_directly(inputs: int, outputs: int, window: _Window, /) -> bool: ...
+def transposed_convolution(
+    images: int, inputs: int, outputs: int, window: _Window, epilogue: _Epilogue, /
 ) -> Kernel: ...
 def overlap_add(
     images: int, groups: int, channels: int, window: _Window, epilogue: _Epilogue, /
@@ -218,10 +302,8 @@ def pool_indices(
 ) -> Kernel: ...
 def resize(
     outer: int,
-    size: int,
+    axes: Sequence[tuple[int, int, tuple[float, float, float, int, float, bool]]],
     inner: int,
-    out: int,
-    sampling: tuple[float, float, float, int, float, bool],
     dtype: str,
     /,
 ) -> Kernel: ...

@@ -46,7 +46,7 @@ def checked() -> Iterator[None]:
 
 
 def _was_replaced(folder: Path) -> bool:
-    """By the hashes that the installer recorded, since two builds may have one version number."""
+    """Compares the files with the installer's hashes, since two builds may have one version."""
     record = importlib.metadata.distribution("kernelserve").read_text("RECORD") or ""
     return any(
         _hash_of(folder.parent / path) != recorded

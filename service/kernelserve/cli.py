@@ -11,7 +11,10 @@ from collections.abc import Sequence
 # Each module has add_arguments(parser) and run(args). Only the chosen one is imported.
 _COMMANDS = {
     "serve": ("kernelserve.server.command", "Serve kernels over HTTP"),
-    "check": ("kernelserve.commands.check", "Load a model, and describe it or what is wrong"),
+    "check": (
+        "kernelserve.commands.check.command",
+        "Load a model, and describe it or what is wrong",
+    ),
     "demo": ("kernelserve.commands.demo", "Start a server and call each kernel family"),
     "bench": ("kernelserve.commands.bench", "Measure a running server"),
 }

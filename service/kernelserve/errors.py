@@ -2,24 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
 
-from .spelling import meant
+from .suggestions import closest_name
 
 STATUS = {
     "unreadable": 400,
+    "context_length_exceeded": 400,
     "unauthorized": 401,
     "forbidden": 403,
     "not_found": 404,
     "operator_not_found": 404,
     "tensor_not_found": 404,
     "model_not_found": 404,
+    "sequence_not_found": 404,
     "method_not_allowed": 405,
     "request_timeout": 408,
     "epoch_mismatch": 409,
     "variable_conflict": 409,
     "variables_elsewhere": 409,
     "already_applied": 409,
+    "step_conflict": 409,
     "no_data_dir": 409,
     "too_large": 413,
     "unsupported_media_type": 415,
@@ -40,6 +44,7 @@ STATUS = {
     "idempotency_key_reused": 422,
     "queue_full": 429,
     "overloaded": 429,
+    "state_full": 429,
     "headers_too_large": 431,
     "caller_gone": 499,
     "internal": 500,
@@ -66,7 +71,18 @@ class ServiceError(Exception):
 
     def within(self, place: str) -> ServiceError:
         """The same error, with the operator or step that met it in front of the message."""
-        return ServiceError(self.code, f"{place}: {self.message}", **self.details)
+        return (
+            ServiceError(self.code, f"{place}: {self.message}", **self.details) if place else self
+        )
+
+
+@contextmanager
+def within(place: str) -> Iterator[None]:
+    """Puts `place` in front of a refusal. Code that every call runs uses `try`, which is free."""
+    try:
+        yield
+    except ServiceError as error:
+        raise error.within(place) from None
 
 
 class StartupError(Exception):
@@ -88,5 +104,5 @@ def check_names(code: str, kind: str, given: Iterable[str], known: Collection[st
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:
-    """A sentence to append, or nothing."""
-    return f" Did you mean {likely!r}?" if (likely := meant(name, known)) else ""
+    """A "Did you mean" sentence to append to a message, or "" if no known name is close."""
+    return f" Did you mean {likely!r}?" if (likely := closest_name(name, known)) else ""

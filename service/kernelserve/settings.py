@@ -10,6 +10,7 @@ from pydantic_settings import BaseSettings, SettingsConfigDict
 
 MIB = 1 << 20
 GIB = 1 << 30
+DEFAULT_DATA_DIR = Path("kernelserve-data")
 
 # Unless they are set, these follow max_memory. Their defaults here give their proportions.
 DERIVED = frozenset(
@@ -21,6 +22,7 @@ DERIVED = frozenset(
         "max_list_entries",
         "max_store_bytes",
         "max_request_bytes",
+        "max_state_bytes",
     }
 )
 
@@ -37,11 +39,15 @@ class Settings(BaseSettings):
         None, ge=1, le=1024, description="Kernel threads; by default the CPUs this process may use"
     )
     lanes: int | None = Field(
-        None, ge=1, description="Teams that the threads are split into; by default one for every 8"
+        None,
+        ge=1,
+        description="Thread pools that run calls side by side; by default one for every 8 threads",
     )
-    batching: bool = Field(True, description="Merge waiting calls that share resident weights")
+    batching: bool = Field(
+        True, description="Dynamic batching of waiting calls that share resident weights"
+    )
     busy_poll_us: int = Field(
-        400, ge=0, le=10_000, description="Microseconds to stay awake for a prompt caller"
+        400, ge=0, le=10_000, description="Microseconds to busy-poll for a caller's next request"
     )
 
     api_key: SecretStr | None = Field(None, description="Key that callers must send")
@@ -53,13 +59,21 @@ class Settings(BaseSettings):
     tls_key: Path | None = Field(None, description="PEM private key, unless it is in the chain")
 
     models: Path | None = Field(
-        None, description="An ONNX file, a model's folder, or a folder of models"
+        None, description="An ONNX file, a model's folder, a folder of models, or hf://OWNER/NAME"
+    )
+    precision: Literal["float32", "bfloat16", "int8"] | None = Field(
+        None, description="float32, bfloat16 or int8, for each of --models that sets none itself"
+    )
+    pooling: Literal["mean", "cls", "last"] | None = Field(
+        None, description="mean, cls or last, for the embeddings of each model that sets none"
     )
     reload_interval: float = Field(
         0, ge=0, description="Seconds between looks at --models for changes; 0 turns the timer off"
     )
     warmup: Path | None = Field(None, description="JSON file of plans to build at start-up")
-    data_dir: Path | None = Field(None, description="Folder for checkpoints of the variables")
+    data_dir: Path | None = Field(
+        DEFAULT_DATA_DIR, description="Folder for checkpoints of the variables"
+    )
     checkpoint_interval: float = Field(
         60, ge=0, description="Seconds between checkpoints; 0 turns the timer off"
     )
@@ -71,7 +85,9 @@ class Settings(BaseSettings):
         description="Memory for the whole server; by default the cgroup's limit or the machine's",
     )
     cache_entries: int = Field(2048, ge=1, description="Most plans in the cache")
-    cache_bytes: ByteSize = Field(ByteSize(512 * MIB), ge=1, description="Most memory for plans")
+    cache_bytes: ByteSize = Field(
+        ByteSize(512 * MIB), ge=1, description="Most memory for plans and their graphs"
+    )
     pack_bytes: ByteSize = Field(ByteSize(4 * GIB), description="Most memory for packed weights")
 
     max_body_bytes: ByteSize = Field(
@@ -88,6 +104,9 @@ class Settings(BaseSettings):
     max_request_bytes: ByteSize = Field(
         ByteSize(2 * GIB), description="Memory for a request's results and intermediates"
     )
+    max_state_bytes: ByteSize = Field(
+        ByteSize(4 * GIB), description="All sequences' state and generations' key-value caches"
+    )
     max_request_work: float = Field(1e13, gt=0, description="Operations in one request")
     max_rank: int = Field(16, ge=1, le=32, description="Dimensions of a tensor")
     max_list_inputs: int = Field(1024, ge=1, description="Tensors in a list input such as xs")
@@ -95,6 +114,7 @@ class Settings(BaseSettings):
     max_queue: int = Field(64, ge=1, description="Requests waiting for their turn")
 
     io_timeout: float = Field(15, gt=0, description="Seconds an upload or a download may stall")
+    sequence_timeout: float = Field(300, gt=0, description="Seconds a sequence may be idle")
     keep_alive_timeout: float = Field(75, gt=0, description="Seconds a connection may be idle")
     drain_delay: float = Field(
         0, ge=0, description="Seconds to keep taking work after SIGTERM has failed readiness"
@@ -117,6 +137,11 @@ class Settings(BaseSettings):
         # Kubernetes sets KERNELSERVE_PORT=tcp://... in every pod near a Service named kernelserve.
         is_link = isinstance(port, str) and port.startswith("tcp://")
         return cls.model_fields["port"].default if is_link else port
+
+    @field_validator("data_dir", mode="before")
+    @classmethod
+    def _turn_off(cls, folder: object) -> object:
+        return None if str(folder).lower() == "false" else folder
 
     @field_validator("api_key")
     @classmethod

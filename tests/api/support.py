@@ -54,6 +54,11 @@ def receive(connection):
     return read_reply(response)
 
 
+def read_to_end(connection):
+    with connection, connection.makefile("rb") as stream:
+        return stream.read()
+
+
 def ask(server, data):
     with contextlib.closing(send(server, data)) as connection:
         return receive(connection)
@@ -96,12 +101,24 @@ def long_program(products, size=1024):
     }
 
 
+def started(server, request, plan, waiting=0):
+    """Sends a long call, and returns its socket once it has a lane and so many others wait.
+
+    `plan` is its entry for /v1/warmup. A call with a warm plan counts its hit and joins the queue
+    in one turn of the event loop, so once the hit shows, a call that is not waiting has started.
+    """
+    warmed = server.request("POST", "/v1/warmup", plan)
+    assert warmed.status == 200, warmed.body
+    hits, connection = metric(server, "cache_hits_total"), send(server, request)
+    wait_until(lambda: metric(server, "cache_hits_total") > hits, "the long call to arrive")
+    wait_for_metric(server, "queue_depth", waiting)
+    return connection
+
+
+def start_program(server, program, *headers):
+    return started(server, raw_request("/v1/run", program, *headers), program)
+
+
 def occupy(server):
     """Keep one compute thread busy for a second or more. Returns the socket that waits for it."""
-    before = metric(server, "cache_hits_total") + metric(server, "cache_misses_total")
-    connection = send(server, raw_request("/v1/run", long_program(80)))
-    wait_until(
-        lambda: metric(server, "cache_hits_total") + metric(server, "cache_misses_total") > before,
-        "the long program to start",
-    )
-    return connection
+    return start_program(server, long_program(80))

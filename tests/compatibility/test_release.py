@@ -3,24 +3,56 @@
 import json
 import subprocess
 import sys
-import sysconfig
 import venv
 from pathlib import Path
 
+import numpy
 import pytest
 
-pytestmark = [pytest.mark.compatibility, pytest.mark.timeout(900)]
+pytestmark = pytest.mark.timeout(900)
 
-RELEASES = ["b5f877c"]
 ROOT = Path(__file__).parents[2]
-EXAMPLES = {
-    "sentence_search.py": 2,
-    "word2vec.py": 4,
-    "bfloat16_training.py": 2,
-    "torch_lstm.py": 6,
+# Each release runs what it added. The other tests of its SDK pin the list of operators, import the
+# server, or are slow.
+SDK_TESTS = {
+    "b5f877c": "calls concurrency lstm_weights programs residents transport",
+    "fe1b898": "calls models program_errors programs saving_variables stored_programs symbols",
 }
-# The other tests of the SDK pin the list of operators, or import the server.
-SDK_TESTS = ["calls", "concurrency", "lstm_weights", "programs", "residents", "transport"]
+# With the number of claims that each checks.
+EXAMPLES = {
+    "b5f877c": {
+        "sentence_search.py": 2,
+        "word2vec.py": 4,
+        "bfloat16_training.py": 2,
+        "torch_lstm.py": 6,
+    },
+    "fe1b898": {"classifier_head.py": 2, "lstm_tagger.py": 2},
+}
+# In place of a release's own helpers, which import its server.
+CONFTEST = """
+import pytest
+from harness import serve
+from kernelserve_client import Client
+
+@pytest.fixture(scope="session")
+def server():
+    with serve() as running:
+        yield running
+
+@pytest.fixture(scope="session")
+def ks(server):
+    with Client(server.url) as client:
+        yield client
+"""
+ONNX_MODELS = """
+import numpy, onnx
+
+def parse(text, **weights):
+    model = onnx.parser.parse_model('<ir_version: 10, opset_import: ["": 18]> model ' + text)
+    for name, array in weights.items():
+        model.graph.initializer.append(onnx.numpy_helper.from_array(numpy.asarray(array), name))
+    return model
+"""
 START_THE_CURRENT_SERVER = f"""
 import os, sys
 os.execv({sys.executable!r}, [{sys.executable!r}, "-m", "kernelserve", *sys.argv[1:]])
@@ -54,11 +86,13 @@ def run(*command, cwd):
     return done.stdout
 
 
-@pytest.fixture(scope="module", params=RELEASES)
+@pytest.fixture(scope="module", params=SDK_TESTS)
 def release(request, tmp_path_factory):
-    folder = tmp_path_factory.mktemp(request.param)
+    folder = tmp_path_factory.mktemp(request.param, numbered=False)
     run("git", "archive", "--output", folder / "files.tar", request.param, cwd=ROOT)
     run("tar", "--extract", "--file", "files.tar", cwd=folder)
+    (folder / "tests/conftest.py").write_text(CONFTEST)
+    (folder / "tests/onnx_models.py").write_text(ONNX_MODELS)
     return folder
 
 
@@ -67,7 +101,8 @@ def released_python(release):
     """It imports the release's SDK, and `-m kernelserve` starts the current server."""
     venv.create(release / "env", symlinks=True)
     (packages,) = (release / "env").glob("lib/python*/site-packages")
-    (packages / "borrowed.pth").write_text(f"{release / 'client'}\n{sysconfig.get_path('purelib')}")
+    installed = Path(numpy.__file__).parents[1]
+    (packages / "borrowed.pth").write_text(f"{release / 'client'}\n{installed}")
     (packages / "kernelserve.py").write_text(START_THE_CURRENT_SERVER)
     python = release / "env/bin/python"
     where = "import kernelserve_client as sdk; print(sdk.__file__)"
@@ -76,7 +111,7 @@ def released_python(release):
 
 
 def test_the_released_sdk_passes_its_own_tests_against_the_current_server(release, released_python):
-    files = (f"tests/sdk/test_{name}.py" for name in SDK_TESTS)
+    files = (f"tests/sdk/test_{name}.py" for name in SDK_TESTS[release.name].split())
     assert " passed" in run(released_python, "-m", "pytest", *files, cwd=release)
 
 
@@ -92,8 +127,6 @@ def test_every_released_method_takes_the_calls_that_it_took(release, released_py
         assert kept == released, method
 
 
-@pytest.mark.parametrize("sdk", ["released", "current"])
-@pytest.mark.parametrize("script", EXAMPLES)
-def test_a_released_example_proves_its_claims(release, released_python, script, sdk):
-    python = released_python if sdk == "released" else sys.executable
-    assert run(python, f"examples/{script}", cwd=release).count("ok: ") == EXAMPLES[script]
+def test_the_released_examples_prove_their_claims_on_the_current_sdk(release):
+    for script, claims in EXAMPLES[release.name].items():
+        assert run(sys.executable, f"examples/{script}", cwd=release).count("ok: ") == claims

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Build the server for 64-bit Arm in DIR, where check_arm.py runs it under QEMU.
+# Build the server for 64-bit Arm in DIR, where test_arm.py runs it under QEMU.
 # Needs Debian on x86-64, root, debootstrap, and the project's environment on PATH.
 #
 #   DEBIAN_MIRROR   where debootstrap gets Python and oneDNN, if not from its default

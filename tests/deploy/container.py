@@ -25,7 +25,7 @@ class Image:
         """The command line that runs `arguments` as process 1 of a container."""
         line = [locate("bwrap"), "--ro-bind", self.root, "/", "--proc", "/proc", "--dev", "/dev"]
         line += ["--unshare-pid", "--unshare-cgroup", "--as-pid-1"]
-        line += ["--chdir", "/", "--clearenv"]
+        line += ["--chdir", self.config["WorkingDir"] or "/", "--clearenv"]
         if not network:
             line.append("--unshare-net")
         for target, source in (mounts or {}).items():

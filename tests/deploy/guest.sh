@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Make DIR/{disk,kernel,initrd}: a Debian 13 machine with Docker's engine, for check_compose.py.
+# Make DIR/{disk,kernel,initrd}: a Debian 13 machine with Docker's engine, for test_compose_up.py.
 # Needs Debian on x86-64, root and debootstrap. A machine that is already there is left alone.
 #
 #   DEBIAN_MIRROR   where debootstrap gets the system, if not from its default

@@ -11,8 +11,6 @@ from harness import wait_until
 from kernelserve.settings import Settings
 from onnx_models import parse
 
-pytestmark = pytest.mark.deploy
-
 
 def test_hadolint_accepts_the_dockerfile():
     assert run("hadolint", "--failure-threshold=style", ROOT / "docker/Dockerfile") == ""
@@ -115,7 +113,7 @@ def test_the_proxys_health_check_ignores_http_proxy(cluster):
 
 
 def test_on_x86_no_replica_warns_of_reference_kernels(cluster):
-    """check_arm.py has the other half."""
+    """test_arm.py has the other half."""
     for address, replica in cluster.replicas.items():
         assert json.loads(cluster.get(address, "/v1/info"))["reference_kernels"] is False
         assert "reference kernel" not in replica.log()

@@ -11,8 +11,6 @@ from deploy.tools import DEPLOY, KEY, ROOT, compose_services, documented, run
 from harness import serve
 from kernelserve_client import Client
 
-pytestmark = pytest.mark.deploy
-
 
 @pytest.fixture(scope="module")
 def built():

@@ -1,14 +1,15 @@
 import json
+import shutil
 from urllib.parse import urlencode
 
 import numpy as np
 import pytest
 import yaml
 
+import decoders
 from deploy.tools import DEPLOY, KEY, background, free_port, get, run
 from harness import wait_until
-
-pytestmark = pytest.mark.deploy
+from kernelserve_client import Client, KernelserveError
 
 MONITORING = DEPLOY / "monitoring"
 
@@ -54,7 +55,22 @@ def test_promtool_accepts_the_configuration(config_file):
     assert "SUCCESS" in run("promtool", "check", "config", config_file)
 
 
-def test_every_query_of_the_dashboard_finds_data(cluster, ks, prometheus):
+@pytest.fixture
+def generated(cluster):
+    """One replica has generated, and has refused a call of that model."""
+    decoders.llama(folder := cluster.volume("/models") / "monitored")
+    url = f"http://{cluster.addresses('stateless')[0]}:{cluster.port}"
+    with Client(url, api_key=KEY) as replica:
+        replica.reload()
+        replica.generate("monitored", {"input_ids": [1]})
+        with pytest.raises(KernelserveError):
+            replica.generate("monitored", {})
+        yield
+        shutil.rmtree(folder)
+        replica.reload()
+
+
+def test_every_query_of_the_dashboard_finds_data(cluster, ks, generated, prometheus):
     ks.relu(np.ones(4, np.float32))
     assert cluster.proxy.request("GET", "/v1/info").status == 401
     scraped_twice = "sum_over_time(up[1m]) >= 2"

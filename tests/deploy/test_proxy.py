@@ -1,22 +1,27 @@
 """Routing and failures, with the real proxy in front of real replicas."""
 
 import contextlib
+import itertools
+import json
 import signal
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import msgpack
 import numpy as np
+import openai
 import pytest
 
+import decoders
+import text_models
 from api.support import head, receive, send
+from deploy.cluster import Cluster
 from deploy.tools import AUTHORIZED, DEPLOY, KEY, ROOT, background, free_port, get, run
 from harness import wait_until
-from kernelserve_client import Client, Program, Unavailable, VariableRolledBack
+from kernelserve_client import Client, NotFound, Program, Unavailable, VariableRolledBack
 from served_models import IDS, encoded, encoder
-
-pytestmark = pytest.mark.deploy
 
 ONES = np.ones(4, np.float32)
 
@@ -144,16 +149,19 @@ def test_a_body_that_the_proxy_cannot_read_gets_a_string_error(cluster):
     assert (reply.status, type(reply.body["error"])) == (400, str)
 
 
-@pytest.mark.parametrize("path", ["/v1/info", "/v2"])
-def test_a_lost_replica_is_reported_in_the_form_of_the_route(path):
-    class Dying(BaseHTTPRequestHandler):
-        def do_GET(self):
-            if self.path == "/readyz":
-                self.send_response(200)
-                self.end_headers()
+class Dying(BaseHTTPRequestHandler):
+    """A replica that is ready, and drops every call."""
 
+    def do_GET(self):
+        if self.path == "/readyz":
+            self.send_response(200)
+            self.end_headers()
+
+
+@contextlib.contextmanager
+def proxy_before(handler):
     port = free_port()
-    with ThreadingHTTPServer(("127.0.0.1", 0), Dying) as replica, contextlib.ExitStack() as stack:
+    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as replica, contextlib.ExitStack() as stack:
         threading.Thread(target=replica.serve_forever).start()
         stack.callback(replica.shutdown)
         address = f"127.0.0.1:{replica.server_port}"
@@ -168,11 +176,129 @@ def test_a_lost_replica_is_reported_in_the_form_of_the_route(path):
         command = ("haproxy", "-db", "-f", DEPLOY / "proxy/haproxy.cfg")
         proxy = stack.enter_context(background(*command, env=env, port=port))
         wait_until(lambda: get(proxy, "/readyz") is not None, "the proxy")
+        yield proxy
+
+
+@pytest.mark.parametrize("path", ["/v1/info", "/v2"])
+def test_a_lost_replica_is_reported_in_the_form_of_the_route(path):
+    with proxy_before(Dying) as proxy:
         reply = proxy.request("GET", path, headers={"Kernelserve-State": "1"})
     message = "The replica stopped before it answered."
     native = {"code": "replica_lost", "message": message}
     assert reply.status == 502
     assert reply.body["error"] == (f"replica_lost: {message}" if path == "/v2" else native)
+
+
+def running_total(ks):
+    p = Program()
+    total = p.input("total", "float32", [4]) + p.input("x", "float32", [4])
+    p.output(next_total=total, out=total * 1)
+    return ks.load(p, state={"total": "next_total"})
+
+
+def state_on_each(cluster, counter):
+    return {
+        address: json.loads(cluster.get(address, "/v1/info"))["state"][counter]
+        for address in cluster.addresses("stateless")
+    }
+
+
+def test_a_sequence_keeps_its_replica_while_replicas_are_added_and_is_lost_with_it(cluster, ks):
+    model = running_total(ks)
+
+    def step(sequence):
+        assert sequence.run({"x": ONES}).out.tolist() == [sequence.steps] * 4
+
+    with contextlib.ExitStack() as stack:
+        sequences = [stack.enter_context(ks.sequence(model)) for _ in range(12)]
+        for each in sequences:
+            step(each)
+        before = state_on_each(cluster, "sequences")
+        assert all(before.values()) and sum(before.values()) == 12
+
+        added = cluster.add("stateless")
+        for each in sequences * 3:
+            step(each)
+        assert state_on_each(cluster, "sequences") == before | {added: 0}
+
+        cluster.stop(killed := next(iter(before)))
+        lost = []
+        for each in sequences:
+            try:
+                step(each)
+            except NotFound as error:
+                lost.append(error.code)
+        assert lost == ["sequence_not_found"] * before[killed]
+    assert not any(state_on_each(cluster, "sequences").values())
+
+
+def test_the_proxy_repeats_a_dropped_call_but_never_a_step():
+    seen = []
+
+    class Counting(Dying):
+        def do_POST(self):
+            seen.append(self.path)
+            self.rfile.read(int(self.headers["Content-Length"]))
+
+    with proxy_before(Counting) as proxy:
+        proxy.request("POST", "/call", {})
+        reply = proxy.request("POST", "/step", {}, {"Kernelserve-Sequence": "7"})
+    assert reply.body["error"]["code"] == "replica_lost"
+    assert seen.count("/call") > 1 and seen.count("/step") == 1
+
+
+def test_each_token_of_a_stream_passes_before_the_next_exists():
+    """So many that the test cannot end in time if the kernel holds each to fill a packet."""
+    wanted, was_read = list(range(2000)), threading.Semaphore(0)
+
+    class Streaming(Dying):
+        def do_POST(self):
+            self.protocol_version = "HTTP/1.1"  # which has chunks
+            self.rfile.read(int(self.headers["Content-Length"]))
+            self.send_response(200)
+            self.send_header("Content-Type", "application/msgpack")
+            self.send_header("Transfer-Encoding", "chunked")
+            self.end_headers()
+            for message in *({"tokens": [each]} for each in wanted), {"finish_reason": "stop"}:
+                chunk = msgpack.packb(message)
+                self.wfile.write(b"%x\r\n%s\r\n" % (len(chunk), chunk))
+                if "tokens" in message and not was_read.acquire(timeout=30):
+                    return
+            self.wfile.write(b"0\r\n\r\n")
+
+    tokens = []
+    with proxy_before(Streaming) as proxy, Client(proxy.url, timeout=10) as ks:
+        for token in ks.stream("decoder", {"input_ids": [1]}):
+            tokens.append(token)
+            was_read.release()
+    assert tokens == wanted
+
+
+def test_a_stream_has_the_right_tokens_and_stops_when_its_caller_leaves(cluster, ks, tmp_path):
+    model, inputs = ks.load(decoders.llama(tmp_path) / "model.onnx"), {"input_ids": [3, 4, 5]}
+    wanted = ks.generate(model, inputs, max_new_tokens=20).tokens.tolist()
+    before = sum(state_on_each(cluster, "generated_tokens").values())
+    with contextlib.closing(ks.stream(model, inputs, max_new_tokens=50_000)) as stream:
+        assert list(itertools.islice(stream, 20)) == wanted
+    wait_until(lambda: not any(state_on_each(cluster, "generations").values()), "it to stop")
+    assert sum(state_on_each(cluster, "generated_tokens").values()) - before < 50_000
+
+
+def test_openais_client_embeds_and_streams_a_chat(tmp_path):
+    with Cluster(tmp_path) as cluster:
+        cluster.start()
+        text_models.pooled(tmp_path / "text/encoder")
+        text_models.chatting(tmp_path / "text/decoder")
+        cluster.add("stateless", "--models", tmp_path / "text")
+        with openai.OpenAI(base_url=f"{cluster.proxy.url}/v1", api_key=KEY) as client:
+            (found,) = client.embeddings.create(model="encoder", input="cat").data
+            messages = [{"role": "user", "content": "hello"}]
+            chat = {"model": "decoder", "messages": messages, "temperature": 0, "max_tokens": 40}
+            whole = client.chat.completions.create(**chat).choices[0].message.content
+            chunks = list(client.chat.completions.create(**chat, stream=True))
+    wanted = text_models.hidden([2, 5, 3]).mean(0)
+    np.testing.assert_allclose(found.embedding, wanted / np.linalg.norm(wanted), atol=1e-5)
+    assert "".join(each.choices[0].delta.content or "" for each in chunks) == whole != ""
 
 
 def test_the_job_runs(cluster):

@@ -6,10 +6,9 @@ import sys
 from pathlib import Path
 
 import pytest
+from benchmarks.models import generating
 
 from harness import serve
-
-pytestmark = pytest.mark.examples
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -35,6 +34,18 @@ def test_example_starts_a_server_and_proves_its_claims(script, claims):
     finished = run(script)
     assert finished.returncode == 0, finished.stdout + finished.stderr
     assert finished.stdout.count("ok: ") == claims
+
+
+@pytest.mark.timeout(900)  # the first run installs Optimum, and exports the model
+@pytest.mark.parametrize(
+    ("script", "model", "printed"),
+    [("transcribe.py", "whisper-tiny", "cold and clear"), ("chat.py", "smollm2", "Paris")],
+)
+def test_example_generates_as_transformers_does(script, model, printed):
+    finished = run(script, generating.folder(model))
+    assert finished.returncode == 0, finished.stdout + finished.stderr
+    assert finished.stdout.count("ok: ") == 2
+    assert printed in finished.stdout
 
 
 @pytest.mark.parametrize("script", ["sentence_search.py", "word2vec.py"])

@@ -8,8 +8,10 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 # Top to bottom, as in docs/architecture.md.
-LAYERS = """__main__ cli commands server api runtime state formats passes ops lowering ir
-    messages settings errors spelling wire bundled_sdk _native""".split()  # noqa: SIM905
+LAYERS = """__main__ cli commands server api runtime.engine generation
+    runtime.sequences runtime.stateful runtime.parts runtime.planning
+    models runtime state formats passes ops lowering ir messages in_flight interruption settings
+    errors suggestions wire bundled_sdk _native""".split()  # noqa: SIM905
 
 
 def imports(folder, package):
@@ -36,13 +38,17 @@ def imports(folder, package):
 SERVER, SDK = imports("service", "kernelserve"), imports("client", "kernelserve_client")
 
 
+def layer_of(module):
+    name = f"{module.removeprefix('kernelserve.')}."
+    return next(index for index, layer in enumerate(LAYERS) if name.startswith(f"{layer}."))
+
+
 def test_the_servers_imports_point_down():
     upward = [
         (module, name)
         for module, names in SERVER.items()
         for name in names
-        if name.startswith("kernelserve.")
-        and LAYERS.index(name.split(".")[1]) < LAYERS.index(module.split(".")[1])
+        if name.startswith("kernelserve.") and layer_of(name) < layer_of(module)
     ]
     assert not upward
 

@@ -1,3 +1,4 @@
+import functools
 import operator
 import random
 
@@ -55,6 +56,14 @@ def test_a_limit_on_a_size_is_one_on_its_name():
     assert sizes.solve(frames, 10) == ("a", 3599) and sizes.solve(2 * A + 2, 9) == ("a", 3)
     assert [sizes.evaluate(frames, {"a": a}) for a in (3599, 3600)] == [10, 11]
     assert sizes.solve(A + B, 10) is sizes.solve(-A, 10) is None
+
+
+def test_a_broadcast_is_the_same_in_any_order():
+    names = [sizes.named(f"n{index}") for index in range(150)]
+    forwards = functools.reduce(sizes.broadcast, names)
+    assert forwards == functools.reduce(sizes.broadcast, names[::-1])
+    assert forwards == sizes.substitute(forwards, {str(each): each for each in names})
+    assert sizes.evaluate(forwards, dict.fromkeys(map(str, names), 1) | {"n70": 0}) == 0
 
 
 def test_a_deeply_nested_size_can_be_written():

@@ -6,16 +6,18 @@ from collections import Counter
 
 import numpy as np
 import pytest
+from ml_dtypes import int4, uint4
 
 import onnx
 from kernelserve.errors import ServiceError
-from kernelserve.formats.onnx import read_bytes, supported_operators
+from kernelserve.formats.onnx import read_bytes
+from kernelserve.formats.onnx.converters import CONVERTERS
 from kernelserve.wire import NUMPY_DTYPES
 from onnx_models import LIMITS, parse, run
 
 ROUNDS = 400
 SMALL = LIMITS._replace(memory=1 << 24, work=1e9)
-OPERATORS = [row.name for row in supported_operators()]
+OPERATORS = sorted(["If", *CONVERTERS])
 INTEGERS = [0, 1, -1, 2, -2, 3, 5, 64, 1 << 20, (1 << 31) - 1, 1 << 32, (1 << 63) - 1, -(1 << 63)]
 REALS = [0.0, -1.0, 0.5, 3.0, 1e-30, 1e30, math.inf, math.nan]
 
@@ -73,6 +75,49 @@ MODELS = {
         w=ones(2, 8, 3), r=ones(2, 8, 2), b=ones(2, 16), v=ones(1, 6, 2), pair=ones(2), depth=3,
         start=[-1], end=[0], axis=[0], step=[-2], zero=0, shape=[2, 1, 1],
     ),
+    "audio": parse(
+        """(float[n, t] x) => (float[] y, int32[] z) {
+            noise = RandomNormalLike<scale=0.1, seed=1.0>(x)  a = Add(x, noise)
+            b = Pad(a, pads)  window = HannWindow<periodic=0>(eight)
+            c = STFT<onesided=1>(b, two, window, eight)
+            d = DFT<inverse=1, onesided=1>(c, eight, two)  e = ReduceL2<keepdims=0>(c, last)
+            mel = MelWeightMatrix(two, eight, rate, low, high)  f = MatMul(e, mel)  g = Atan(f)
+            h = RNN<hidden_size=2>(g, w, w)  i = RandomUniform<shape=[2, 2], high=2.0>()
+            j = EyeLike<k=1>(i)  k = MatMul(h, j)  l = ReduceSum<keepdims=0>(d)  y = Add(k, l)
+            m = Multinomial<sample_size=3>(b)  o = BitwiseNot(m)  z = BitwiseXor(m, o)
+        }""",
+        22,
+        pads=[0, 4, 0, 4], eight=8, two=2, last=[-1], rate=16, low=np.float32(0),
+        high=np.float32(7), w=ones(1, 2, 2),
+    ),
+    "sampling": parse(
+        """(float[2, 3, 4, t] x) => (float[] y) {
+            grid = AffineGrid<align_corners=1>(theta, size)
+            a = GridSample<mode="cubic", padding_mode="reflection", align_corners=0>(x, grid)
+            b = LRN<size=3, beta=0.5>(a)  c = LpPool<kernel_shape=[2, 2], p=3, ceil_mode=1>(b)
+            d = RoiAlign<output_height=2, output_width=3, sampling_ratio=0, spatial_scale=0.5>(
+                c, boxes, places)
+            e = ReverseSequence<batch_axis=0, time_axis=1>(d, places)  f = Hardmax<axis=1>(e)
+            g = TensorScatter<axis=2>(cache, f, places)  y = GlobalLpPool<p=1>(g)
+        }""",
+        24,
+        theta=ones(2, 2, 3), size=[2, 3, 4, 5], boxes=np.float32([[0, 0, 3, 4], [1, 1, 9, 2]]),
+        places=[0, 1], cache=ones(2, 3, 4, 3),
+    ),
+    "selecting": parse(
+        """(float[n, t, 4] boxes, float[n, 2, t] scores) => (float[] y, int64[] z) {
+            kept = NonMaxSuppression<center_point_box=1>(boxes, scores, most, half, low)
+            picks = Gather<axis=1>(kept, two)  chosen = Gather<axis=1>(boxes, picks)
+            z = NonZero(chosen)  flat = Reshape(scores, all)  high = Greater(flat, low)
+            c = Compress<axis=0>(flat, high)  total = ReduceSum(c)  k = Cast<to=7>(total)
+            top, at = TopK<axis=0>(flat, k)  to = Concat<axis=0>(k, all)  r = Reshape(top, to)
+            end = Squeeze(total)  ramp = Range(low, end, half)  s = Slice(ramp, all, k)
+            any = Cast<to=9>(total)
+            y = If(any) <then_branch = p () => (float[] u) { u = Tile(s, k) },
+                         else_branch = q () => (float[] v) { v = Expand(r, k) }>
+        }""",
+        most=[3], half=np.float32(0.5), low=np.float32(0.1), two=2, all=[-1],
+    ),
     "quantised": parse(
         """(float[n, 2, t] x) => (float[] y, int32[] z) {
             a = QuantizeLinear(x, s, u)
@@ -83,6 +128,49 @@ MODELS = {
         }""",
         s=np.float32(0.1), u=np.uint8(3), o=np.int8(0), each=ones(2), bias=ones(2, dtype="int32"),
         w=ones(2, 2, 3, dtype="int8"), m=ones(2, 2, dtype="uint8"),
+    ),
+    "optimised": parse(
+        """(int32[n, t] ids, float[2, n, 2, 1, 4] past) => (float[] y, float[] present) {
+            a, ends = com.microsoft.EmbedLayerNormalization<epsilon=0.1>(
+                ids, ids, table, table, table, row, row, ids)
+            b, present = com.microsoft.Attention<num_heads=2, unidirectional=1,
+                qkv_hidden_sizes=[8, 8, 8]>(a, w, bias, ends, past)
+            c = com.microsoft.MultiHeadAttention<num_heads=2, scale=0.5>(b, a, a, bias, ids)
+            d = com.microsoft.FusedMatMul<alpha=0.5, transBatchA=1, transB=1>(c, table)
+            e = com.microsoft.FusedConv<activation="Clip", activation_params=[0.0, 6.0],
+                pads=[1, 1]>(w3, w3)
+            f = Flatten<axis=2>(d)  g = ReduceSum<keepdims=0>(e)
+            y = com.microsoft.FusedGemm<activation="Elu", activation_alpha=0.5>(f, table, g)
+        }""",
+        table=ones(12, 8), row=ones(8), w=ones(8, 24), bias=ones(24), w3=ones(2, 2, 3),
+    ),
+    "qlinear": parse(
+        """(float[n, t, 4] x) => (float[] y, float[] z) {
+            a = com.microsoft.QuantizeLinear<axis=1>(x, s, u)
+            b = com.microsoft.QLinearAdd(a, s, u, a, s, u, s, u)
+            c = com.microsoft.QLinearConcat<axis=1>(s, u, a, s, u, b, s, u)
+            d = com.microsoft.QLinearAveragePool<kernel_shape=[2], channels_last=1>(c, s, u, s, u)
+            e = com.microsoft.QLinearSoftmax<opset=13, axis=-1>(d, s, u, s, u)
+            f = com.microsoft.QAttention<num_heads=2>(e, w, bias, s, s, "", u, o)
+            g = com.microsoft.DynamicQuantizeMatMul(f, w, s, o, bias)
+            y = com.microsoft.DynamicQuantizeLSTM<hidden_size=1>(
+                g, wx, wh, "", "", "", "", "", one, naught, one, naught)
+            z = com.microsoft.QGemm<transA=1, alpha=2.0>(w, s, o, w, s, o)
+        }""",
+        s=np.float32(0.1), u=np.uint8(3), o=np.int8(0), w=ones(4, 12, dtype="int8"), bias=ones(12),
+        wx=ones(1, 12, 4, dtype="int8"), wh=ones(1, 1, 4, dtype="int8"), one=ones(1),
+        naught=np.int8([0]),
+    ),
+    "four bits": parse(
+        """(int64[n, t] ids) => (float[] y) {
+            a = com.microsoft.GatherBlockQuantized<block_size=16, gather_axis=0, quantize_axis=1>(
+                table, ids, scales, zeros)
+            w = DequantizeLinear<axis=0, block_size=16>(codes, steps)  b = MatMul(a, w)
+            v = DequantizeLinear<axis=1>(zeros, pair)  y = MatMul(b, v)
+        }""",
+        21,
+        table=ones(3, 20, dtype=uint4), scales=ones(3, 2), zeros=ones(3, 2, dtype=uint4),
+        codes=ones(20, 3, dtype=int4), steps=ones(2, 3), pair=ones(2),
     ),
 }  # fmt: skip
 
@@ -119,13 +207,13 @@ def change_input(rng, graph):
 
 def rewire(rng, graph):
     names = ["", *(each.name for each in graph.initializer), *(n.output[0] for n in graph.node)]
-    node = rng.choice(graph.node)
+    node = rng.choice([each for each in graph.node if each.input])
     node.input[rng.randrange(len(node.input))] = rng.choice(names)
 
 
 def change_operator(rng, graph):
     node = rng.choice(graph.node)
-    node.op_type = rng.choice(OPERATORS)
+    node.domain, _, node.op_type = rng.choice(OPERATORS).rpartition(".")
     del node.attribute[:], node.input[rng.randint(1, 3) :]
 
 

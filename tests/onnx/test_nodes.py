@@ -9,11 +9,12 @@ from onnx.backend.test.loader import load_model_tests
 
 import onnx
 from kernelserve.errors import ServiceError
-from kernelserve.formats.onnx import supported_operators
+from kernelserve.formats.onnx.converters import CONVERTERS
 from kernelserve.wire import ITEM_SIZES
 from onnx_models import load, run
 
-SUPPORTED = [row.name for row in supported_operators()]
+# ONNX Runtime's own operators are tested against it, in test_microsoft_*.py.
+SUPPORTED = sorted(["If", *(name for name in CONVERTERS if "." not in name)])
 # Cases with these in their names use a mode that the table rules out, or cast to uint32 inside.
 RULED_OUT = (
     "test_pack_",
@@ -22,6 +23,8 @@ RULED_OUT = (
     "tf_crop_and_resize",
     "include_pad_is_1_ceil_mode_is_True",
 )
+# ONNX has no case for these, or expects one particular draw of random numbers.
+TESTED_ELSEWHERE = ("Random", "Bernoulli", "Multinomial", "GlobalLpPool", "Simplified")
 # The expected halves were rounded after each step, and ours once.
 ROUNDING = {"float16": 2**-9, "bfloat16": 2**-6}
 
@@ -53,9 +56,9 @@ def cases():
     for case in everything:
         graph, (inputs, outputs) = case.model.graph, case.data_sets[0]
         inputs, outputs = arrays(graph.input, inputs), arrays(graph.output, outputs)
-        if inputs is None or outputs is None:
-            continue
         used = list(operators_in(graph))
+        if inputs is None or outputs is None or any(n.startswith(TESTED_ELSEWHERE) for n in used):
+            continue
         is_supported = set(used) <= set(SUPPORTED) and not any(w in case.name for w in RULED_OUT)
         grouped[graph.node[-1].op_type if is_supported else None].append((case, inputs, outputs))
     return grouped
@@ -77,7 +80,7 @@ def check(case, got, expected):
 
 @pytest.mark.parametrize("operator", SUPPORTED)
 def test_a_supported_operator_passes_all_its_cases(cases, operator):
-    assert cases[operator]
+    assert cases[operator] or operator.startswith(TESTED_ELSEWHERE)
     for case, inputs, outputs in cases[operator]:
         check(case, run(load(case.model), inputs), outputs)
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from kernelserve.errors import ServiceError
-from kernelserve.formats.onnx import NeedsSizes
+from kernelserve.ir.sizes import NeedsSizes
 from kernelserve.wire import NUMPY_DTYPES
 from onnx_models import load, parse, reference, run
 
@@ -215,7 +215,7 @@ def test_what_takes_real_sizes_is_converted_for_each(body):
     model = compare(of_x(f"{SHAPE} {body}", **NUMBERS))
     with pytest.raises(NeedsSizes):
         model.graph(["y"])
-    assert model.deciding == () and model.graph(["s"]).outputs["s"].type.shape == (3,)
+    assert model.shape_tensors == () and model.graph(["s"]).outputs["s"].type.shape == (3,)
 
 
 def test_the_length_after_a_convolution_is_the_one_that_the_exporter_works_out():
@@ -242,8 +242,8 @@ def test_every_input_that_decides_a_shape_is_found():
     )
     for to, flip in ([-1, 2], True), ([3, -1], False):
         model = compare(proto, to=np.array(to), flip=np.array(flip))
-    assert model.deciding == ("to", "lengths", "flip")
-    with pytest.raises(ServiceError, match=r"Reshape 'a'.*do not determine and fill"):
+    assert model.shape_tensors == ("to", "lengths", "flip")
+    with pytest.raises(ServiceError, match=r"^a: .*do not determine and fill"):
         run(model, inputs_for(model, SIZES[0]) | {"to": np.array([5, 5])})
 
 
@@ -328,10 +328,10 @@ def test_any_inner_value_can_be_asked_for_and_weights_are_shared():
 )
 def test_a_table_of_positions_limits_the_length(positions, longest):
     model = compare(of_x(f"{SHAPE} {positions} y = Add(x, p)", table=floats(20, 6), **NUMBERS))
-    assert model.longest == {"t": longest}
+    assert model.longest(["y"]) == {"t": longest}
     assert run(model, {"x": floats(1, longest, 6)})["y"].shape == (1, longest, 6)
 
 
 def test_a_slice_that_may_come_up_short_is_no_limit():
     body = f"{SHAPE} e = Unsqueeze(t, first)  y = Slice(table, first, e)"
-    assert compare(of_x(body, table=floats(5, 6), **NUMBERS)).longest == {}
+    assert compare(of_x(body, table=floats(5, 6), **NUMBERS)).longest(["y"]) == {}

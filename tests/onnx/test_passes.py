@@ -41,7 +41,7 @@ def test_constants_are_evaluated_but_not_expanded(g):
     x, row = g.input(300, 400), g.sqrt(g.exp(g.weight(400)))
     expanded = g.broadcast_to(row, shape=(300, 400))
     assert g.check(g.concat([x, expanded]), row) == {"broadcast_to": 1, "concat": 1}
-    assert g.evaluator.nbytes == 400 * 4
+    assert g.evaluator.footprint.nbytes == 400 * 4
 
 
 def test_a_long_chain_needs_no_recursion(g):
@@ -61,9 +61,9 @@ def test_a_chain_becomes_one_formula(g):
 def test_a_chain_stops_at_outputs_broadcasts_and_roundings(g):
     x, y = g.input(B, L, 4), g.input(4)
     inner = g.exp(x)
-    rounded = g.multiply(g.add(x, 1, out_dtype="float16"), x)
+    rounded = g.multiply(g.cast(g.add(x, 1), dtype="float16"), x)
     counts = g.check(g.multiply(inner, g.tanh(y)), inner, rounded)
-    assert counts == {"exp": 1, "tanh": 1, "multiply": 2, "add": 1}
+    assert counts == {"exp": 1, "tanh": 1, "multiply": 1, "add": 1, "cast": 1, "formula": 1}
 
 
 def _gelu(g, x, root=2**0.5):
@@ -241,6 +241,28 @@ def test_scales_along_the_inner_dimension_stay_in_floats(g):
     weight = g.dequantize(g.weight(8, 8, dtype="int8"), x_scale=steps)
     g.check(g.matmul(_rounded(g, g.input(L, 8)), weight, transpose_y=True))
     assert not _has_integer_factors(g.optimized)
+
+
+def _every_byte(x, *others):
+    x.view(np.uint8).flat = np.arange(x.size) // x.shape[-1]
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint8"])
+@pytest.mark.parametrize("columns", [(), (7,), (1, 1, 7)])
+def test_a_chain_of_quantised_functions_is_one_exact_lookup(g, dtype, columns):
+    x = g.dequantize(g.input(B, L, 7, dtype=dtype), x_scale=0.02, x_zero_point=3)
+    x = _rounded(g, g.add(x, g.weight(*columns)))
+    y = g.multiply(x, _rounded(g, g.add(_rounded(g, g.erf(x), 0.01), 1), 0.02))
+    y = g.quantize(y, out_scale=0.04, out_zero_point=-100, out_dtype="int8")
+    dims = {"B": 1, "L": 256}, {"B": 3, "L": 5001}, {"B": 1, "L": 1}
+    assert g.check(y, spoil=_every_byte, tolerance=0, dims=dims) == {"byte_lookup": 1}
+
+
+def test_no_table_stands_for_two_inputs_or_for_constants_along_another_axis(g):
+    x, y = (g.dequantize(g.input(3, 7, dtype="uint8"), x_scale=0.02) for _ in range(2))
+    sums = g.add(x, y), g.exp(_rounded(g, g.add(x, g.weight(3, 1)))), g.add(x, g.weight(7))
+    counts = g.check(*(g.quantize(each, out_scale=0.05) for each in sums), tolerance=0)
+    assert counts == {"formula": 3, "byte_lookup": 1}  # which is the `exp`
 
 
 def test_dynamic_quantisation_is_two_steps(g):

@@ -5,6 +5,8 @@ import itertools
 import numpy as np
 import pytest
 
+from kernelserve_client import Program
+from onnx_models import parse
 from rewriting import LOWEST, B, Builder, L, S
 
 HEADS, SIZE = 4, 8
@@ -48,7 +50,7 @@ MASKS = {
 
 
 @pytest.mark.parametrize("masking", MASKS)
-@pytest.mark.parametrize("fill", [-np.inf, LOWEST])
+@pytest.mark.parametrize("fill", [-np.inf, LOWEST, -2])
 @pytest.mark.parametrize("guarded", [False, True])
 def test_masked_rows_and_nan_give_what_they_did(g, masking, fill, guarded):
     query, key, value = operands(g)
@@ -143,5 +145,60 @@ def test_near_misses(g):
     scores = scores_of(g, query, key)
     by_columns = g.matmul(g.softmax(scores, axis=2), split(g, value))
     assert "attention" not in g.check(by_columns)
-    assert "attention" not in g.check(attend(g, g.where(shown, scores, -1e4), value))
+    assert "attention" not in g.check(attend(g, g.where(shown, scores, g.input(B, 1, L, L)), value))
     assert "attention" not in g.check(attend(g, scores, value), scores)
+
+
+@pytest.mark.parametrize("fill", [0, -0.5, 3])
+def test_scores_may_be_filled_with_any_number(g, fill):
+    query, key, value = operands(g, keys=L)
+    filled = g.where(g.input(B, 1, 1, L, dtype="bool"), scores_of(g, query, key), fill)
+    assert "attention" in g.check(attend(g, filled, value))
+
+
+@pytest.mark.parametrize("fill", [-2, 0, 1.5])
+def test_a_filled_score_has_no_gradient(ks, fill):
+    """Asking for the scores keeps the steps apart, which gives the gradient to match."""
+    text = """(float[2, 3, 4] x, bool[2, 1, 3] shown) => (float[2, 3, 4] y) {
+        keys = Transpose<perm=[0, 2, 1]>(x)  scores = MatMul(x, keys)
+        filled = Where(shown, scores, fill)  weights = Softmax(filled)  y = MatMul(weights, x) }"""
+    model = ks.load(parse(text, fill=np.float32(fill)).SerializeToString())
+    shown = np.array([[[True, False, True]], [[False] * 3]])
+
+    def gradient(*inner):
+        program = Program()
+        x = program.input("x")
+        step = program.run_model(model, {"x": x, "shown": shown})
+        (grad,) = program.gradients(program.reduce_sum(program.tanh(step["y"])), [x])
+        program.output(grad=grad, **{name: step[name] for name in inner})
+        return ks.run(program, {"x": Builder().random((2, 3, 4), "float32")}).grad
+
+    np.testing.assert_allclose(gradient(), gradient("scores"), atol=1e-5)
+
+
+@pytest.mark.parametrize(("rows", "is_fused"), [((-1, S), True), ((B, -1), False)])
+def test_a_softmax_may_have_its_rows_flattened(g, rows, is_fused):
+    query, key, value = operands(g)
+    scores = scores_of(g, query, key)
+    weights = g.reshape(g.softmax(g.reshape(scores, shape=rows)), shape=scores.shape)
+    assert ("attention" in g.check(merge(g, g.matmul(weights, split(g, value))))) == is_fused
+
+
+def rotated(g, x, cos, sin, halves=((SIZE // 2, SIZE), (0, SIZE // 2)), sign=-1):
+    second, first = (g.slice(x, starts=(a,), ends=(b,), axes=(-1,)) for a, b in halves)
+    turned = g.concat([g.multiply(second, sign), first], axis=-1)
+    return g.add(g.multiply(x, cos), g.multiply(turned, sin))
+
+
+@pytest.mark.parametrize("table", [(B, 1, L, SIZE), (L, SIZE), (SIZE,)])
+def test_a_rotary_embedding_is_one_kernel(g, table):
+    y = rotated(g, g.input(B, HEADS, L, SIZE), g.input(*table), g.input(*table))
+    assert g.check(y) == {"rotary": 1}
+
+
+@pytest.mark.parametrize(
+    "how", [{"sign": -2}, {"halves": ((0, 4), (4, 8))}, {"halves": ((3, 8), (0, 3))}]
+)
+def test_what_only_looks_like_a_rotary_embedding_is_left(g, how):
+    y = rotated(g, g.input(B, L, SIZE), g.input(L, SIZE), g.input(L, SIZE), **how)
+    assert "rotary" not in g.check(y)

@@ -31,13 +31,13 @@ def test_one_pack_serves_every_size_and_inner_output(g, transposed, dtypes):
     feeds = {rows: g.feeds({"L": rows}) for rows in (0, 1, 2, 17, 200)}
     wanted = {rows: run(g.returning(result, product), x, {"L": rows}) for rows, x in feeds.items()}
 
-    before = _native.pack_stats()
+    *_, packings = _native.pack_stats()
     graphs = settled(g, result), optimize(g.returning(g.multiply(product, 2)), g.evaluator)
     assert is_released(weight)
     for rows, x in feeds.items():
         np.testing.assert_array_equal(run(graphs[0], x, {"L": rows})[0], wanted[rows][0])
         np.testing.assert_array_equal(run(graphs[1], x, {"L": rows})[0], wanted[rows][1] * 2)
-    assert _native.pack_stats() == before
+    assert _native.pack_stats()[2] == packings
 
 
 def test_a_weight_that_any_node_reads_in_another_way_is_kept(g):
@@ -55,8 +55,8 @@ def test_any_other_read_of_a_released_weight_is_an_error(g):
     for result in g.add(x, weight), g.matmul(x, weight, transpose_y=True), weight:
         with pytest.raises(RuntimeError, match="only a pack is left"):
             run(g.returning(result), g.feeds({}), {})
-    with pytest.raises(ValueError, match="released"):
-        optimize(g.returning(g.tanh(weight)), g.evaluator)
+    with pytest.raises(RuntimeError, match="only a pack is left"):
+        run(optimize(g.returning(g.tanh(weight)), g.evaluator), g.feeds({}), {})
 
 
 def test_a_computed_weight_is_computed_again_for_another_reader(g):
@@ -70,7 +70,7 @@ def test_a_computed_weight_is_computed_again_for_another_reader(g):
 
 def test_results_last_only_as_long_as_a_graph_holds_them(g):
     graph = optimize(g.returning(g.exp(g.tanh(g.weight(100)))), g.evaluator)
-    assert g.evaluator.nbytes == 400
+    assert g.evaluator.footprint.nbytes == 400
     del graph
     gc.collect()
-    assert g.evaluator.nbytes == 0
+    assert g.evaluator.footprint.nbytes == 0

@@ -32,28 +32,24 @@ def test_every_cause_is_named_at_once_with_its_node():
         """(float[n, 4] x, string[n] words) => (float[] y) {
             [first] a = Det(x)
             [second] b = Det(a)
-            [fused] c = com.microsoft.FastGelu(b)
+            [fused] c = com.microsoft.Inverse(b)
             [smooth] d = Resize<antialias=1>(c, "", scales)
             [narrow] e = Cast<to=4>(d)
-            [found] f = NonZero(x)
-            counts = Cast<to=7>(x)
-            [open] g = Reshape(d, counts)
+            [found] f = Unique(x)
             [odd] y = Transpose<perm=[0, 5]>(x)
         }""",
         scales=np.float32([1, 2]),
         phases=np.complex64([1j]),
     )
     assert refusal(load, proto).splitlines() == [
-        "the model cannot be served, for 9 reasons:",
+        "the model cannot be served, for 8 reasons:",
         "  the input 'words': the dtype string is not supported",
         "  the initializer 'phases': the dtype complex64 is not supported",
         "  Det 'first', Det 'second': the operator Det is not supported",
-        "  com.microsoft.FastGelu 'fused': the operator com.microsoft.FastGelu is not supported",
+        "  com.microsoft.Inverse 'fused': the operator com.microsoft.Inverse is not supported",
         "  Resize 'smooth': antialias=1 is not supported (only 0)",
         "  Cast 'narrow': the dtype uint16 is not supported",
-        "  NonZero 'found': the operator NonZero is not supported, since its shape depends on data",
-        "  Reshape 'open': its shape depends on the data in 'x', but a shape or a branch may "
-        "depend only on sizes, and on inputs that are a few numbers",
+        "  Unique 'found': the operator Unique is not supported",
         "  Transpose 'odd': the axis 5 is out of range for float32[n, 4]",
     ]
 
@@ -78,7 +74,6 @@ def test_every_cause_is_named_at_once_with_its_node():
         (of_x("y = Relu(x)", 99), "opset 99 is not supported"),
         (of_x("y = Gelu(x)", 17), "opset 17 has no Gelu"),
         (of_x('y = Dropout(x, "", on)', on=True), "training mode is not supported"),
-        (of_x("y = Bernoulli(x)"), "RandomUniformLike"),
         (
             of_x("y = ConstantOfShape(s)", s=[1 << 20, 1 << 20]),
             "a constant of 4,398,046,511,104 bytes",
@@ -87,13 +82,9 @@ def test_every_cause_is_named_at_once_with_its_node():
             of_x("y = local.F(x)", 18, f"{FUNCTION} F (x) => (y) {{ y = local.F(x) }}"),
             "calls itself",
         ),
-        (
-            of_x(
-                """top = ReduceMax<keepdims=0>(x)  c = Cast<to=9>(top)
-                y = If(c) <then_branch = a () => (float[] p) { p = Neg(x) },
-                           else_branch = b () => (float[] q) { q = Relu(x) }>"""
-            ),
-            "If 'y': its condition depends on the data in 'x'",
+        (  # a fault that lies beyond a size that depends on data
+            of_x("a = NonZero(x)  b = Cast<to=1>(a)  y = Transpose<perm=[0, 5]>(b)"),
+            "Transpose 'y': the axis 5 is out of range",
         ),
     ],
 )
@@ -128,9 +119,10 @@ def test_odd_tensors_are_refused():
 
 
 def test_a_file_that_is_cut_anywhere_is_unreadable():
-    data = of_x("y = Add(x, w)", w=WEIGHT).SerializeToString()
-    needed = len(data) - len(b"B\t\n\x05local\x10\x01")  # nothing uses the last opset
-    for length in range(needed):
+    proto = of_x("y = Add(x, w)", w=WEIGHT)
+    del proto.opset_import[1:]  # which nothing uses, so that the file would be whole without them
+    data = proto.SerializeToString()
+    for length in range(len(data)):
         assert "cannot be read" in refusal(read_bytes, data[:length], LIMITS, code="unreadable")
 
 

@@ -25,6 +25,11 @@ SMALLEST_NORMAL = 2.0**-126  # anything smaller may become zero
 
 NEVER_DECIDE_DTYPE = {"bias", "scale", "labels", "ids"}
 MOVE_DATA = {"embedding", "reshape", "transpose", "slice", "concat"}
+EXACT_BY_DEFAULT = {
+    *("add", "subtract", "multiply", "maximum", "minimum", "relu", "abs", "clip", "axpy", "sgd"),
+    *("sum", "reduce_sum", "reduce_max", "reduce_min", "mul", "matmul", "conv", "conv_transpose"),
+    *("max_pool", "concat"),
+}
 ONLY_ON_REQUEST = {"mean", "variance", "cell"}
 
 
@@ -88,6 +93,15 @@ def data_dtypes(op, inputs):
     return [array.dtype.name for name in names for array in tensors_in(inputs[name])]
 
 
+def is_integral(inputs, attrs):
+    numbers = [v for v in inputs.values() if isinstance(v, int | float)]
+    numbers += [attrs[name] for name in ("alpha", "learning_rate") if name in attrs]
+    dtypes = {array.dtype.name for value in inputs.values() for array in tensors_in(value)}
+    is_plain = not any(name.endswith(("_scale", "_zero_point")) for name in attrs)
+    is_plain &= attrs.get("activation") in (None, "relu")
+    return is_plain and dtypes.isdisjoint(FLOATS) and all(n == int(n) for n in numbers)
+
+
 def result_dtype(op, inputs, attrs, output):
     if output in ("mean", "variance"):
         return "float32"
@@ -100,6 +114,9 @@ def result_dtype(op, inputs, attrs, output):
     if op == "quantize":
         return "uint8"
     dtypes = data_dtypes(op, inputs)
+    if op in EXACT_BY_DEFAULT and {"int32", "int64"} & {*dtypes} and is_integral(inputs, attrs):
+        given = {array.dtype.name for value in inputs.values() for array in tensors_in(value)}
+        return "int64" if "int64" in given else "int32"
     if op in BINARY and len(dtypes) == 2 and set(dtypes) <= set(BYTES):
         return dtypes[0]
     if op == "max_pool" and dtypes[0] in BYTES:

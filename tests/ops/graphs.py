@@ -13,9 +13,8 @@ from kernelserve.errors import ServiceError
 from kernelserve.ir.graph import Graph, Value
 from kernelserve.ir.types import TensorType
 from kernelserve.lowering.cost import Limits
-from kernelserve.lowering.planner import Prepared, Sizes, build_plan
-from kernelserve.lowering.slots import Slot
 from kernelserve.ops import ALL_OPERATORS, OPERATORS
+from kernelserve.passes import planner_of
 from kernelserve.runtime.machine import usable_cpus
 from kernelserve.wire import NUMPY_DTYPES
 
@@ -57,14 +56,13 @@ def run(op, inputs, attrs=None, outputs=None, threads=None):
     types = {name: TensorType(x.dtype.name, x.shape) for name, x in arrays.items()}
     graph = graph_of(op, types, attrs, outputs)
 
-    feeds, buffers = [], []
-    for name, x in arrays.items():
-        is_constant = isinstance(given[name], dict)
-        feeds.append(Slot(x.dtype.name, x.shape, len(feeds), may_be_resident=is_constant))
-        buffers.append(_native.Resident(x.tobytes(), False) if is_constant else x.tobytes())
-    plan = build_plan(Prepared(graph, graph, {}, op), Sizes(feeds, {}, {}), LIMITS)
+    buffers = [
+        _native.Resident(x.tobytes(), False) if isinstance(given[name], dict) else x.tobytes()
+        for name, x in arrays.items()
+    ]
+    plan = planner_of(graph, name=op).plan({}, {}, LIMITS)
     try:
-        results, kernels, *_ = plan.executable.run([*buffers, *plan.numbers], None)
+        results, kernels, *_ = plan.executable.run([*buffers, *plan.own_inputs], None)
     except _native.StepFailed as failure:
         raise ServiceError("invalid_value", failure.args[1]).within(op) from None
     return {
@@ -96,7 +94,7 @@ class Graphs:
 
 @contextmanager
 def graphs_elsewhere(env, threads):
-    """A process keeps to one instruction set and one team of threads."""
+    """A process keeps to one instruction set and one thread pool."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         with mock.patch.dict(os.environ, env):
             pool.submit(int)  # which starts it

@@ -6,18 +6,19 @@ from kernelserve.lowering.builder import PlanBuilder
 from kernelserve.lowering.cost import Limits
 from kernelserve.lowering.slots import Slot
 
+LIMITS = Limits(memory=1 << 30, work=1e12, rank=16)
 INTEGERS = ["bool", "uint8", "int8", "int32", "int64"]
 LOWEST, HIGHEST = -(2**63), 2**63 - 1
 
 
 def run_with_report(lower, *arrays):
     """The result of `lower(builder, *slots)`, and the names of the kernels that ran."""
-    builder = PlanBuilder(Limits(memory=1 << 30, work=1e12, rank=16), {})
+    builder = PlanBuilder(LIMITS, {})
     out = builder.owned(
         lower(builder, *[builder.feed(Slot(x.dtype.name, x.shape, 0)) for x in arrays])
     )
-    inputs = [*(x.tobytes() for x in arrays), *builder.numbers]
-    (data,), kernels, *_ = builder.finish([out], 1, {}).run(inputs, None)
+    executable, numbers, _ = builder.finish([out]).build(LIMITS)
+    (data,), kernels, *_ = executable.run([*(x.tobytes() for x in arrays), *numbers], None)
     return np.frombuffer(data, out.dtype).reshape(out.shape), kernels.strip()
 
 

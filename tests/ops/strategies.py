@@ -30,6 +30,8 @@ sizes = st.sampled_from([3, 1, 2, 31, 32, 33, 5, 8, 9, 15, 16, 17, 65, 0])
 float_dtypes = st.sampled_from(FLOATS)
 number_dtypes = st.sampled_from([*FLOATS, *FLOATS[:2], *WIDE_INTEGERS, "bool"])
 out_dtypes = st.sampled_from([None] * 6 + FLOATS)
+# For the operators that refuse to compute in float64.
+narrow_out_dtypes = out_dtypes.filter(lambda dtype: dtype != "float64")
 activations = st.none() | st.sampled_from(ACTIVATIONS)
 
 
@@ -40,6 +42,10 @@ def shapes(draw, min_rank=0, max_rank=4):
     if shape and draw(st.booleans()):
         shape[draw(st.integers(0, len(shape) - 1))] = draw(sizes)
     return tuple(shape)
+
+
+def axis_of(shape):
+    return st.integers(-len(shape), len(shape) - 1)
 
 
 @st.composite

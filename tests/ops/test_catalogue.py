@@ -16,7 +16,7 @@ FOR_MODELS = {
     *("equal", "not_equal", "less", "less_equal", "greater", "greater_equal"),
     *("reduce_max", "reduce_min", "argmax", "top_k", "dropout"),
 }
-WRITERS = {"adam", "assign"}  # which return nothing, and are tested in tests/runtime
+WRITERS = {"adam", "assign"}  # which return nothing, and are tested in tests/state
 
 
 def test_the_server_has_the_operators_that_are_tested_here_and_no_others(server):
@@ -47,7 +47,7 @@ def test_example_runs(ops, op):
 
 
 @pytest.mark.parametrize("op", sorted(OPERATORS.keys() - {"cast", "quantize", *WRITERS}))
-def test_out_dtype_converts_the_float32_result(server, op):
+def test_out_dtype_agrees_with_the_float32_result(server, op):
     def results(dtype):
         example = OPERATORS[op].example
         attrs = example.get("attrs", {}) | {"out_dtype": dtype}
@@ -56,7 +56,10 @@ def test_out_dtype_converts_the_float32_result(server, op):
         return [out["values"] if isinstance(out, dict) else out for out in outputs.values()]
 
     wide = results("float32")
-    for dtype in "bfloat16", "float64", "int8", "int64":
+    for dtype in "bfloat16", "int8", "int64", *["float64"] * OPERATORS[op].has_float64:
         for got, want in zip(results(dtype), wide, strict=True):
             assert got.dtype == dtype
-            assert_close(got, want, where=f"{op} as {dtype}")
+            # float64 lacks the noise that float32 leaves where terms of size 1 cancel.
+            assert_close(
+                got, want, term_size=1 if dtype == "float64" else None, where=f"{op} as {dtype}"
+            )

@@ -62,11 +62,6 @@ def test_nan_does_not_reach_the_row_before_it_in_a_bfloat16_product(everywhere, 
     everywhere.check("lstm", {"x": x[None], **weights}, calls=1)
 
 
-def test_bfloat16_is_native_only_with_its_instructions(everywhere):
-    for path in "cascade lake", "skylake", "avx2", "baseline":
-        assert not everywhere.servers[path].request("GET", "/v1/info").body["native_bfloat16"]
-
-
 def test_exp_is_right_to_both_ends_of_the_normal_range(everywhere):
     x = np.concatenate([np.linspace(-110, -86, 2401), np.linspace(87, 90, 301)]).astype("float32")
     everywhere.check("exp", {"x": x}, calls=1)

@@ -10,11 +10,9 @@ from torch.nn import functional
 
 from kernelserve.ir.graph import Graph, Value
 from kernelserve.ir.types import TensorType
-from kernelserve.lowering.planner import Prepared, Sizes, build_plan
-from kernelserve.lowering.slots import Slot
 from kernelserve.ops import ALL_OPERATORS
+from kernelserve.passes import planner_of
 from kernelserve.passes.gradients import differentiate
-from kernelserve.passes.prune import prune
 from ops.graphs import LIMITS
 
 RANDOM = np.random.default_rng(0)
@@ -48,10 +46,9 @@ def gradients(op, inputs, attrs, output, grad_out):
     weighted = add("multiply", x=add(op, attrs, output, **reads), y=(feed(grad_out),))
     (loss,) = add("reduce_sum", x=weighted)
     graph.outputs = {str(n): v for n, v in enumerate(differentiate(graph, loss, floats, "all"))}
-    slots = [Slot(x.dtype.name, x.shape, feed) for feed, x in enumerate(arrays.values())]
-    plan = build_plan(Prepared(graph, prune(graph), {}, op), Sizes(slots, {}, {}), LIMITS)
+    plan = planner_of(graph.pruned(), source=graph).plan({}, {}, LIMITS)
     results, *_ = plan.executable.run(
-        [*(x.tobytes() for x in arrays.values()), *plan.numbers], None
+        [*(x.tobytes() for x in arrays.values()), *plan.own_inputs], None
     )
     shapes = (slot.shape for slot in plan.outputs.values())
     return [np.frombuffer(x, np.float32).reshape(n) for x, n in zip(results, shapes, strict=True)]
@@ -110,7 +107,7 @@ def attention(query, key, value, mask=None, is_causal=False, scale=None, **priva
     if mask is not None and mask.dtype == torch.bool:
         scores = scores.masked_fill(~mask, -torch.inf)
     elif mask is not None:
-        is_filled = (mask < -1e38) & (private.get("spelling") == "filled")
+        is_filled = (mask < -1e38) & (private.get("mask_mode") == "filled")
         scores = torch.where(is_filled, 0, scores) + mask
     if is_causal:
         scores = scores.masked_fill(torch.ones(scores.shape[-2:]).triu(1) > 0, -torch.inf)
@@ -255,7 +252,7 @@ ATTENTION = {
     "filled": (
         *((2, 5, 4), (2, 7, 4), (2, 7, 4)),
         np.where(blind(normal(5, 7) > -1), 0, LOWEST).astype(np.float32),
-        {"spelling": "filled"},
+        {"mask_mode": "filled"},
     ),
     "no keys": ((2, 5, 4), (2, 0, 4), (2, 0, 4), None, {}),
     "no size": ((2, 5, 0), (2, 7, 0), (2, 7, 4), normal(5, 7), {}),

@@ -66,6 +66,16 @@ def full_range(shape, dtype):
     return Uniform(shape, dtype, np.iinfo(dtype).min, np.iinfo(dtype).max + 1)
 
 
+def ones(*shape, dtype="float32"):
+    return np.ones(shape, dtype)
+
+
+def tensor(shape, dtype="float32", seed=0):
+    """Integers use all their bits, so that a trip through a float would show."""
+    values = full_range(shape, dtype) if "int" in dtype else Normal(shape, dtype)
+    return values.sample(np.random.default_rng(seed))
+
+
 def sparse_rows(count, dense_shape, dtype="float32", index_dtype="int64"):
     """`count` rows in any order, with duplicates."""
     height, *row_shape = dense_shape

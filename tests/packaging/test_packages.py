@@ -12,7 +12,7 @@ import pytest
 
 from harness import serve
 
-pytestmark = [pytest.mark.packaging, pytest.mark.timeout(1800)]
+pytestmark = pytest.mark.timeout(1800)
 
 ROOT = Path(__file__).parents[2]
 SEARCH_PATHS = ("LD_LIBRARY_PATH", "LD_PRELOAD", "PYTHONPATH")
@@ -42,8 +42,13 @@ def install(folder, requirement, env=None):
 
 @pytest.fixture(scope="module")
 def wheel(tmp_path_factory):
+    """Built from the last commit, as `pip install git+URL` builds the wheel that it installs."""
     folder = tmp_path_factory.mktemp("wheel")
-    run(sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", folder, ROOT)
+    # With the options and relative paths of the development build, ccache can reuse its objects.
+    options = [*os.getenv("BUILD_OPTIONS", "").split(), "-C", "build-dir=.venv/build"]
+    env = {"TMPDIR": str(folder), "CCACHE_BASEDIR": str(folder)}
+    build = ["wheel", "--no-deps", "--wheel-dir", folder, *options]
+    run(sys.executable, "-m", "pip", *build, f"git+{ROOT.as_uri()}", env=env)
     (built,) = folder.glob("*.whl")
     return built
 
@@ -51,11 +56,6 @@ def wheel(tmp_path_factory):
 @pytest.fixture(scope="module")
 def from_wheel(wheel, tmp_path_factory):
     return install(tmp_path_factory.mktemp("from-wheel"), wheel)
-
-
-@pytest.fixture(scope="module")
-def from_git(tmp_path_factory):
-    return install(tmp_path_factory.mktemp("from-git"), f"git+{ROOT.as_uri()}")
 
 
 def assert_multiplies(server):
@@ -69,12 +69,10 @@ def loaded_onednn(server):
     return library
 
 
-@pytest.mark.parametrize("source", ["from_wheel", "from_git"])
-def test_an_installed_server_computes_with_its_own_onednn(request, source):
-    programs = request.getfixturevalue(source)
-    with serve(program=[programs / "kernelserve"]) as server:
+def test_an_installed_server_computes_with_its_own_onednn(from_wheel):
+    with serve(program=[from_wheel / "kernelserve"]) as server:
         assert_multiplies(server)
-        assert loaded_onednn(server).is_relative_to(programs.parent)
+        assert loaded_onednn(server).is_relative_to(from_wheel.parent)
 
 
 def test_the_wheel_carries_onednn_with_its_licence(wheel):

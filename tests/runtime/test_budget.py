@@ -17,7 +17,8 @@ def settled(weights=0, restored=0, **given):
 def most_at_once(settings, weights=0):
     store = settings.max_store_bytes * (2 if settings.data_dir else 1)
     requests = 2 * settings.max_request_bytes + settings.max_in_flight_bytes
-    return weights + store + requests + settings.pack_bytes + settings.cache_bytes
+    caches = settings.pack_bytes + settings.cache_bytes
+    return weights + store + requests + caches + settings.max_state_bytes
 
 
 @pytest.mark.parametrize("data_dir", [None, "data"])
@@ -30,7 +31,7 @@ def test_the_limits_fill_the_budget_and_no_more(total, data_dir, caplog):
 
 
 def test_a_large_budget_lowers_no_limit_and_raises_only_the_store_and_the_packs():
-    settings, usual = settled(max_memory="20GiB", data_dir="data"), Settings()
+    settings, usual = settled(max_memory="24GiB", data_dir="data"), Settings()
     raised = {name for name in DERIVED if getattr(settings, name) > getattr(usual, name)}
     assert raised == {"max_store_bytes", "pack_bytes"}
     assert all(getattr(settings, name) == getattr(usual, name) for name in DERIVED - raised)

@@ -1,13 +1,15 @@
-"""The snippets in the pages about programs, training and the protocols run as they are printed."""
+"""The snippets in the pages of the manual run as they are printed."""
 
 import re
 import subprocess
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
+import decoders
 import served_models
 from harness import serve
 
@@ -43,7 +45,7 @@ def test_programs_page(server, run_python):
     assert run_python("programs.md", server)["result"].probabilities.shape == (2, 3)
     dense = Path("models/dense")
     dense.mkdir()
-    (dense / "model.json").write_text(*snippets("programs.md", "json"))
+    (dense / "model.json").write_text(*snippets("model-folders.md", "json"))
     weights = {"weight": np.ones((64, 2), np.float32), "bias": np.ones(2, np.float32)}
     save_file(weights, dense / "weights.safetensors")
 
@@ -57,6 +59,20 @@ def test_protocol_page(server, tmp_path, monkeypatch):
     served_models.save(served_models.encoder(), tmp_path / "model.onnx")
     printed = run_shell("protocol.md", server)
     assert "[11.0,22.0,13.0,24.0]" in printed and '"precision":"int8"' in printed
+
+
+def test_generation_page(tmp_path, monkeypatch, capsys):
+    """The first snippet needs transformers, and only makes the prompt."""
+    decoders.llama(tmp_path / "smollm2")
+    names = {"prompt": decoders.prompt(12), "tokenizer": SimpleNamespace(decode=str)}
+    with serve("--models", tmp_path) as server:
+        monkeypatch.setenv("KERNELSERVE_URL", server.url)
+        exec("\n".join(snippets("generation.md", "python")[1:]), names)
+        names["ks"].close()
+        events = run_shell("generation.md", server)
+    assert len(names["r"].tokens) and "token" in names
+    assert capsys.readouterr().out.endswith("[2. 4.]\n[22. 44.]\n")
+    assert events.startswith('data: {"tokens":[') and '"finish_reason"' in events
 
 
 def test_open_inference_page(server):

@@ -6,7 +6,7 @@ import json
 import numpy as np
 from numpy.testing import assert_allclose
 
-from api.support import metric, raw_request, receive, send
+from api.support import metric, raw_request, receive, send, started
 from harness import wait_until
 from runtime.support import ok, step
 
@@ -36,20 +36,10 @@ def upload(server, steps, outputs=("y",), **inputs):
     return ok(server.request("POST", "/v1/models", program))["name"]
 
 
-@contextlib.contextmanager
 def running(server, steps=None, priority=0, waiting=0):
-    """An endless call that has a lane, while so many others wait. Yields its socket."""
-    request = v2_request(upload(server, steps or endless_steps()), priority, x=np.zeros(1))
-    warm = metric(server, "cache_hits_total") + metric(server, "cache_misses_total")
-    with send(server, request) as connection:
-        wait_until(
-            lambda: (
-                metric(server, "cache_hits_total") + metric(server, "cache_misses_total") > warm
-                and metric(server, "queue_depth") == waiting
-            ),
-            "the long call to start",
-        )
-        yield connection
+    """The socket of an endless call that has a lane, while so many others wait."""
+    model = upload(server, steps or endless_steps())
+    return started(server, v2_request(model, priority, x=np.zeros(1)), {"model": model}, waiting)
 
 
 def queued(server, request):
@@ -78,23 +68,23 @@ def behind_a_long_call(server, calls):
     return answers(connections)
 
 
-def companions(server):
+def batch_mates(server):
     """Over all calls so far, how many others each one ran with. A batch of n adds n * (n - 1)."""
     return metric(server, "batch_size_sum") - metric(server, "batch_size_count")
 
 
-def merged(server, calls, batches):
+def batched(server, calls, batches):
     """The replies to `calls`, which must run in batches of these sizes, and otherwise alone."""
-    before, failed = companions(server), metric(server, "failed_merges_total")
+    before, failed = batch_mates(server), metric(server, "failed_merges_total")
     replies = behind_a_long_call(server, calls)
-    assert companions(server) - before == sum(n * (n - 1) for n in batches)
+    assert batch_mates(server) - before == sum(n * (n - 1) for n in batches)
     assert metric(server, "failed_merges_total") == failed
     return replies
 
 
 def assert_as_if_alone(server, calls, batches, tolerance=1e-5, share=0):
     """A value may differ by `tolerance`, plus a `share` of its output's largest."""
-    replies = merged(server, calls, batches)
+    replies = batched(server, calls, batches)
     for call, reply in zip(calls, replies, strict=True):
         alone = server.request("POST", *_addressed(call))
         if alone.status != 200:

@@ -4,13 +4,14 @@ import asyncio
 import itertools
 import multiprocessing
 import os
-import time
+import threading
 from concurrent.futures import ProcessPoolExecutor
 
 import numpy as np
 import pytest
 
 import kernelserve_client as sdk
+from harness import PATIENCE
 
 
 def filled(n):
@@ -23,8 +24,13 @@ def test_threads_that_share_a_client_each_get_their_own_answers(ks):
 
 
 def test_map_keeps_order_and_reads_only_as_far_ahead_as_allowed(ks):
+    third_has_run = threading.Event()
+
     def slow_at_first(n):
-        time.sleep(0.05 * (n == 0))
+        if n == 0:
+            assert third_has_run.wait(PATIENCE)
+        elif n == 2:
+            third_has_run.set()
         return n
 
     endless = itertools.count()

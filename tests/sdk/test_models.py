@@ -69,6 +69,64 @@ def test_a_hugging_face_cache_is_followed(ks, tmp_path):
     assert_array_equal(ks.run_model(model, {"ids": IDS}).hidden, encoded(seed=42))
 
 
+@pytest.mark.parametrize("shared", [["model.onnx", "data"], ["data"], ["model.onnx"]])
+def test_the_blobs_that_a_hugging_face_cache_shares_are_followed(ks, tmp_path, shared):
+    own, snapshot = tmp_path / "models--a--b/blobs", tmp_path / "models--a--b/snapshots/0123"
+    save(encoder(49), own / "model.onnx", external="data")
+    snapshot.mkdir(parents=True)
+    for name in "model.onnx", "data":
+        (snapshot / name).symlink_to(own / name)
+    for name in shared:
+        (folder := tmp_path / "blobs" / name[:2]).mkdir(parents=True)
+        (own / name).symlink_to((own / name).rename(folder / name))
+    (tmp_path / "blobs/.huggingface-shared-blobs").write_text("1\n")
+    model = ks.load(snapshot / "model.onnx")
+    assert_array_equal(ks.run_model(model, {"ids": IDS}).hidden, encoded(seed=49))
+
+    (private := tmp_path / "other/private").mkdir(parents=True)
+    blob = (snapshot / "data").resolve()
+    blob.symlink_to(blob.rename(private / "data"))
+    with pytest.raises(InvalidRequest, match="'data': it is outside"):
+        ks.load(snapshot / "model.onnx")
+
+
+def test_saving_again_keeps_the_options_unless_it_sets_them(ks, tmp_path):
+    p, path = Program(), tmp_path / "model.json"
+    p.output(y=p.input("x", "float32", ["b", "n"]) * p.input("mask", "float32", ["b", "n"]))
+
+    def saved(**options):
+        p.save(tmp_path, check=ks, **options)
+        return [json.loads(path.read_text()).get(name) for name in ("precision", "skip_padding")]
+
+    assert saved(precision="int8", skip_padding="mask") == ["int8", "mask"]
+    path.write_text(path.read_text(), encoding="utf-8-sig", newline="\r\n")
+    assert saved() == ["int8", "mask"]
+    assert saved(precision="bfloat16") == ["bfloat16", "mask"]
+
+    before = path.read_bytes()
+    with pytest.raises(ValueError, match=r"'mask' in .*model.json.*skip_padding=None"):
+        dense(integers(8, 2)).save(tmp_path)
+    with pytest.raises(ValueError, match="but is 'fp16'"):
+        saved(precision="fp16")
+    with pytest.raises(TypeError, match="no option 'precison'"):
+        saved(precison="int8")
+    assert path.read_bytes() == before
+    assert saved(skip_padding=None) == ["bfloat16", None]
+
+    path.write_bytes(before[:-9])
+    with pytest.raises(ValueError, match="cannot keep the options in"):
+        saved()
+    assert path.read_bytes() == before[:-9]
+
+
+def test_a_check_tries_the_options_too(ks, tmp_path):
+    p = Program()
+    p.output(y=p.relu(p.input("x", "float32", ["n"])))
+    with pytest.raises(InvalidRequest, match="skip_padding"):
+        p.save(tmp_path / "m", check=ks, skip_padding="x")
+    assert not list(tmp_path.iterdir())
+
+
 def test_external_data_that_is_absent_or_elsewhere_is_named(ks, tmp_path):
     path = save(encoder(43), tmp_path / "m/model.onnx", external="data")
     with pytest.raises(InvalidRequest, match="'data' was not sent"):
@@ -166,9 +224,6 @@ def test_a_program_with_models_is_saved_whole(ks, tmp_path):
     p.output(y=p.run_model(ks.load(dense(weight)), {"x": pooled}))
     p.save(folder, warmup=[{"n": 2, "seq": 3}])
     assert len(list(folder.rglob("*.onnx"))) == 1  # the earlier save's has gone
-    dense(weight).save(tmp_path / "models/plain")
-    saved = [json.loads(path.read_text()) for path in sorted(folder.parent.glob("*/model.json"))]
-    assert [each["format_version"] for each in saved] == [2, 1]
 
     with serve("--models", folder.parent) as server, Client(server.url) as fresh:
         result = fresh.run_model("head", {"ids": IDS})

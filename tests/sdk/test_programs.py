@@ -78,7 +78,7 @@ def test_a_saved_program_is_served_as_a_model(connect, tmp_path, random):
     files = sorted((tmp_path / "encoder").iterdir())
     assert [file.name for file in files] == ["model.json", "weights.safetensors"]
     assert files[0].stat().st_mode == files[1].stat().st_mode
-    assert json.loads(files[0].read_text())["format_version"] == 1
+    assert json.loads(files[0].read_text())["format_version"] == 2
 
     with serve("--models", tmp_path) as server:
         ks, inputs = connect(server.url), {"ids": [[1, 2, 3]]}

@@ -13,12 +13,12 @@ from kernelserve_client import AsyncClient, Client, Program
 
 NAMES = """
     AsyncClient Client Constant Model Program Result SparseRows Symbol TensorSpec Variable
-    lengths_from_lod lstm_from_onnx lstm_from_paddle lstm_from_torch
+    Generated Sequence lengths_from_lod lstm_from_onnx lstm_from_paddle lstm_from_torch
     KernelserveError Conflict InvalidRequest NotFound Overloaded ServerError StoreFull
     TensorNotFound TimedOut TooLarge Unauthorized Unavailable VariableRolledBack
 """
 CLIENT_METHODS = """
-    call run load run_model map put variable delete tensors checkpoint
+    call run load run_model generate stream sequence map put variable delete tensors checkpoint
     warmup warmup_model info ops models reload cache clear_cache close url
 """
 

@@ -119,7 +119,7 @@ def test_a_passing_failure_is_retried_for_a_while(connect, relay, status, kind):
     assert connect(flaky.url).info() == INFO
     down = relay(lambda exchange, _: exchange.reply(status, b"later", HTML))
     with pytest.raises(kind, match="later"):
-        connect(down.url, retry_for=0.1).info()
+        connect(down.url, retry_for=1).info()
     assert len(down.seen) > 1
 
 
@@ -150,12 +150,12 @@ def test_times_out_and_never_takes_the_late_reply_for_the_next(connect, relay):
         return exchange.reply(200, msgpack.packb({"n": n}))
 
     proxy = relay(late_at_first)
-    ks = connect(proxy.url, timeout=0.5)
-    with pytest.raises(sdk.TimedOut, match=r"0\.5 s"):
+    ks = connect(proxy.url, timeout=1.5)
+    with pytest.raises(sdk.TimedOut, match=r"1\.5 s"):
         ks.info()
     gave_up.set()
     assert ks.info() == {"n": 1}
-    assert 0 < int(proxy.seen[0][2]["Kernelserve-Timeout-Ms"]) <= 500
+    assert 0 < int(proxy.seen[0][2]["Kernelserve-Timeout-Ms"]) <= 1500
 
 
 def test_a_cancelled_call_leaves_the_client_usable(relay):

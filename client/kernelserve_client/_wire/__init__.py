@@ -5,6 +5,16 @@ the types in `_values`, into bytes. Reading takes two: `unpack` or `load_json` g
 lists, and `read_value` turns one of those into a checked value.
 """
 
+from .._values import (
+    CONSTANT_PREFIX,
+    FLOAT_DTYPES,
+    ITEM_SIZES,
+    Ref,
+    Sparse,
+    Tensor,
+    TensorSpec,
+    Value,
+)
 from .arrays import NUMPY_DTYPES, constant_name, from_array, parse_dtype, to_array
 from .errors import TooLarge, Unreadable, WireError, brief
 from .forms import Annotated, Elements
@@ -13,13 +23,21 @@ from .msgpack_format import Outline, outline, pack, unpack
 from .reader import NON_FINITE, read_tensor, read_value
 
 __all__ = [
+    "CONSTANT_PREFIX",
+    "FLOAT_DTYPES",
+    "ITEM_SIZES",
     "NON_FINITE",
     "NUMPY_DTYPES",
     "Annotated",
     "Elements",
     "Outline",
+    "Ref",
+    "Sparse",
+    "Tensor",
+    "TensorSpec",
     "TooLarge",
     "Unreadable",
+    "Value",
     "WireError",
     "brief",
     "constant_name",

@@ -9,7 +9,6 @@ import asyncio
 import platform
 from collections.abc import Awaitable, Callable
 from functools import partial
-from time import perf_counter
 from typing import Annotated, Any
 
 from fastapi import APIRouter, FastAPI, Path
@@ -17,32 +16,26 @@ from fastapi.responses import PlainTextResponse
 from fastapi_offline import FastAPIOffline
 
 from kernelserve import __version__, wire
-from kernelserve.errors import ServiceError
+from kernelserve.errors import within
 from kernelserve.formats import requests
+from kernelserve.models.served import ONLY_VERSION
 from kernelserve.ops import OPERATORS, describe, find_operator
 
-from . import (
-    compute,
-    encoding,
-    examples,
-    metrics,
-    openapi,
-    pages,
-    uploads,
-    v2,
-    v2_models,
-    v2_repository,
-    v2_statistics,
-)
-from .openapi import described, shown_as
-from .request import Reply, Request
-from .schemas import OPTIONS, STRING, named
-from .service import Service
-from .v2_models import VERSION
+from .http import encoding
+from .http.request import Reply, Request
+from .metrics import prometheus
+from .pages import examples, openapi, status, text
+from .pages.openapi import described, shown_as
+from .pages.schemas import OPTIONS, STRING, named
+from .text import completions, encoders
+from .text.models import listed
+from .v1 import compute, generate, uploads
+from .v2 import inference, metadata, repository, statistics
 
 router = APIRouter()
 
 _models = partial(described, "Models")
+_text = partial(described, "Text", for_each="text route")
 _calls = partial(described, "Programs and operators")
 _managing = partial(described, "Managing models")
 _tensors = partial(described, "Tensors")
@@ -56,36 +49,68 @@ _TensorName = Annotated[str, Path(openapi_examples=shown_as("example"))]
 _ModelName = Annotated[str, Path(openapi_examples=shown_as("softmax"))]
 _OperatorName = Annotated[str, Path(openapi_examples=shown_as("matmul"))]
 _UploadName = Annotated[str, Path(openapi_examples=shown_as(examples.PROGRAM_NAME))]
-_Version = Annotated[str, Path(openapi_examples=shown_as(VERSION))]
+_Version = Annotated[str, Path(openapi_examples=shown_as(ONLY_VERSION))]
 _ModelHandler = Callable[[Request, str, str], Awaitable[Reply]]
 
+_needs_upload: dict[str, Any] = {"description": openapi.UPLOAD_FIRST, "on_one_replica": True}
+_needs_tensor: dict[str, Any] = {"description": openapi.STORE_FIRST, "on_one_replica": True}
 
-def build_api(service: Service) -> FastAPI:
-    api: FastAPI = FastAPIOffline(  # the page's scripts come from here, and not from a CDN
-        title="kernelserve",
-        version=__version__,
-        description="Any /v1 body shown here as JSON may also be sent as msgpack.",
+
+def build_assets() -> FastAPI:
+    """Serves the scripts of /docs, so that they do not come from a CDN."""
+    api: FastAPI = FastAPIOffline(
         static_url="/docs/assets",
         docs_url=None,
         redoc_url=None,
         redirect_slashes=False,
     )
-    api.include_router(router)
-    api.openapi = lambda: openapi.document(api, service)  # type: ignore[method-assign]
     return api
 
 
-@router.post("/v1/models/{name}", **_models("Run a model", reply=_RESULT, for_each="model"))
-async def _run_model(request: Request, name: str) -> Reply:
-    return await compute.run_model(request, name)
+@router.post(
+    "/v1/models/{name}",
+    **_models(
+        "Run any model, such as an upload",
+        named("ModelRun"),
+        examples.UPLOAD_CALL,
+        reply=_RESULT,
+        for_each="model",
+        description="`name` may be an upload's, or pin a version as `NAME@2`. This example brings "
+        "its upload along in `models`. Leave that out for a model that the server has.",
+    ),
+)
+def _run_model(request: Request, name: _UploadName) -> Awaitable[Reply]:
+    return compute.run_model(request, name)
+
+
+router.post(
+    "/v1/models/{name}/generate",
+    **_models("Generate tokens", reply=named("Generated"), for_each="generating model"),
+)(generate.generate)
 
 
 @router.get("/v1/models", **_models("The loaded models"))
 async def _list_models(request: Request) -> Reply:
-    return request.reply({"models": list(request.service.models.values())})
+    models = request.service.models
+    data = [listed(name) for name in models]  # for OpenAI's client
+    return request.reply({"models": list(models.values()), "object": "list", "data": data})
 
 
-@router.post(
+router.post("/v1/embeddings", **_text("Embed texts", text.EMBED, reply=text.EMBEDDINGS))(
+    encoders.embed
+)
+router.post("/v1/rerank", **_text("Rank documents", text.RERANK, reply=text.RANKED))(
+    encoders.rerank
+)
+router.post("/v1/completions", **_text("Continue a text", text.COMPLETE, reply=text.COMPLETION))(
+    completions.complete
+)
+router.post("/v1/chat/completions", **_text("Chat", text.CHAT, reply=text.CHAT_COMPLETION))(
+    completions.chat
+)
+
+
+router.post(
     "/v1/models",
     **_models(
         "Store an ONNX file or a program",
@@ -93,15 +118,14 @@ async def _list_models(request: Request) -> Reply:
         examples.PROGRAM,
         query=OPTIONS,
         or_file=True,
+        on_one_replica=True,
     ),
+)(uploads.upload_model)
+
+
+router.post("/v1/run", **_calls("Run a program", named("Run"), examples.PROGRAM, reply=_RESULT))(
+    compute.run_program
 )
-async def _upload_model(request: Request) -> Reply:
-    return await uploads.upload_model(request)
-
-
-@router.post("/v1/run", **_calls("Run a program", named("Run"), examples.PROGRAM, reply=_RESULT))
-async def _run_program(request: Request) -> Reply:
-    return await compute.run_program(request)
 
 
 @router.post(
@@ -122,14 +146,14 @@ async def _list_operators(request: Request) -> Reply:
     return request.reply({"ops": {name: describe(each) for name, each in OPERATORS.items()}})
 
 
-@router.get("/v1/models/{name}", **_managing("A model's inputs and outputs"))
+@router.get("/v1/models/{name}", **_managing("A model's inputs and outputs", **_needs_upload))
 async def _describe_model(request: Request, name: _UploadName) -> Reply:
-    return request.reply(request.service.engine.model(name))
+    return request.reply(request.service.describe(request.service.engine.registry.find(name)))
 
 
-@router.delete("/v1/models/{name}", **_managing("Drop an uploaded model"))
+@router.delete("/v1/models/{name}", **_managing("Drop an uploaded model", **_needs_upload))
 async def _delete_model(request: Request, name: _UploadName) -> Reply:
-    request.service.engine.delete_model(name)
+    request.service.engine.registry.delete(name)
     return request.reply({"deleted": name})
 
 
@@ -141,7 +165,8 @@ async def _reload(request: Request) -> Reply:
 @router.get("/v1/tensors", **_tensors("The resident tensors", query={"name": STRING}))
 async def _list_tensors(request: Request) -> Reply:
     name = request.query_params.get("name") or None
-    return request.reply({"tensors": request.service.engine.tensors(name)})
+    listed = request.service.engine.store.listed(name)
+    return request.reply({"tensors": [stored.describe() for stored in listed]})
 
 
 @router.post("/v1/tensors", **_tensors("Store a constant", _TENSOR, examples.TENSOR))
@@ -150,7 +175,10 @@ async def _post_tensor(request: Request) -> Reply:
 
 
 @router.put(
-    _ONE_TENSOR, **_tensors("Store a variable, or a constant by its hash", _TENSOR, examples.TENSOR)
+    _ONE_TENSOR,
+    **_tensors(
+        "Store a variable, or a constant by its hash", _TENSOR, examples.TENSOR, on_one_replica=True
+    ),
 )
 async def _put_tensor(request: Request, name: _TensorName) -> Reply:
     return await _store(request, name)
@@ -166,7 +194,7 @@ async def _store(request: Request, name: str | None) -> Reply:
     return request.reply({**stored, "ref": stored["name"], **_stamp(stored)})
 
 
-@router.get(_ONE_TENSOR, **_tensors("Read a tensor", reply=_TENSOR))
+@router.get(_ONE_TENSOR, **_tensors("Read a tensor", reply=_TENSOR, **_needs_tensor))
 async def _get_tensor(request: Request, name: _TensorName) -> Reply:
     tensor, stored = await request.service.engine.get(name, request.caller())
     document = wire.Annotated(tensor, {"name": stored["name"], **_stamp(stored)})
@@ -175,7 +203,7 @@ async def _get_tensor(request: Request, name: _TensorName) -> Reply:
     return Reply(encoding.JSON, await encoding.dump_json(document, [tensor]))
 
 
-@router.delete(_ONE_TENSOR, **_tensors("Delete a tensor"))
+@router.delete(_ONE_TENSOR, **_tensors("Delete a tensor", **_needs_tensor))
 async def _delete_tensor(request: Request, name: _TensorName) -> Reply:
     await request.service.engine.delete(name, request.caller())
     return request.reply({"deleted": name})
@@ -187,7 +215,7 @@ def _stamp(stored: dict[str, Any]) -> dict[str, Any]:
     return {"variables": {stored["name"]: {key: stored[key] for key in ("epoch", "version")}}}
 
 
-@router.post("/v1/checkpoint", **_tensors("Save all variables; needs --data-dir"))
+@router.post("/v1/checkpoint", **_tensors("Save all variables", on_one_replica=True))
 async def _checkpoint(request: Request) -> Reply:
     return request.reply(await request.service.engine.checkpoint())
 
@@ -198,27 +226,21 @@ async def _warm_up(request: Request) -> Reply:
     plans, caller = await uploads.read_with_models(request, read)
     built = 0
     for index, plan in enumerate(plans):
-        try:
-            if caller.gone and caller.gone():
-                raise ServiceError("caller_gone", "the caller has left")
-            if caller.deadline and perf_counter() > caller.deadline:
-                raise ServiceError("deadline_exceeded", "the deadline has passed")
+        with within(f"plan {index}"):
             built += await request.service.engine.warm(plan, caller)
-        except ServiceError as error:
-            raise error.within(f"plan {index}") from None
-        await asyncio.sleep(0)  # a plan that is cached already gives the loop no turn
+        await asyncio.sleep(0)  # warming a cached plan may never yield to the event loop
     return request.reply({"built": built, "cached": len(plans) - built})
 
 
 @router.get("/v1/cache", **_server("The plan cache's counters"))
 async def _show_cache(request: Request) -> Reply:
-    return request.reply(request.service.engine.cache_stats())
+    return request.reply(request.service.engine.cache.stats())
 
 
 @router.delete("/v1/cache", **_server("Empty the plan cache"))
 async def _clear_cache(request: Request) -> Reply:
-    request.service.engine.clear_cache()
-    return request.reply(request.service.engine.cache_stats())
+    request.service.engine.cache.clear()
+    return request.reply(request.service.engine.cache.stats())
 
 
 @router.get("/v1/info", **_server("Versions, instruction set, threads and limits"))
@@ -228,10 +250,11 @@ async def _info(request: Request) -> Reply:
         {
             "version": __version__,
             "python": platform.python_version(),
-            **service.engine.info(),
+            **service.engine.info,
             "batching": service.settings.batching,
             "variables": service.settings.variables,
-            "bytes_for_constants": service.engine.store_stats()["bytes_for_constants"],
+            "bytes_for_constants": service.engine.store.stats()["bytes_for_constants"],
+            "state": service.engine.state_stats(),
             "limits": service.settings.limits(),
         }
     )
@@ -241,17 +264,16 @@ async def _info(request: Request) -> Reply:
     "/metrics", **_server("Prometheus metrics", response_class=PlainTextResponse, responses={})
 )
 async def _metrics(request: Request) -> Reply:
-    return Reply(metrics.CONTENT_TYPE, [request.service.metrics.render()])
+    return Reply(prometheus.CONTENT_TYPE, [request.service.metrics.render()])
 
 
-@router.get("/", include_in_schema=False, response_model=None)
-async def _status_page(request: Request) -> Reply:
-    return await pages.status(request)
+router.get("/", include_in_schema=False, response_model=None)(status.status)
+router.get("/docs", include_in_schema=False, response_model=None)(status.docs)
 
 
-@router.get("/docs", include_in_schema=False, response_model=None)
-async def _docs_page(request: Request) -> Reply:
-    return pages.docs()
+@router.get("/openapi.json", include_in_schema=False, response_model=None)
+async def _openapi(request: Request) -> Reply:
+    return await openapi.reply(request, router.routes)
 
 
 @router.get("/healthz", **_server("Liveness"))
@@ -270,37 +292,38 @@ async def _ready(request: Request) -> Reply:
 @router.get("/v2", **_inference("Server metadata"))
 async def _server_metadata(request: Request) -> Reply:
     return request.reply(
-        {"name": "kernelserve", "version": __version__, "extensions": v2.EXTENSIONS}
+        {"name": "kernelserve", "version": __version__, "extensions": inference.EXTENSIONS}
     )
 
 
 @router.get("/v2/models/stats", **_inference("Every model's statistics"))
 async def _all_statistics(request: Request) -> Reply:
     if "stats" in request.service.models:  # the path is also that of this model's metadata
-        return request.reply(v2_models.metadata(request.service, "stats", ""))
-    return request.reply(v2_statistics.of_all(request.service))
+        return request.reply(metadata.metadata(request.service, "stats", ""))
+    return request.reply(statistics.of_models(request.service, request.service.models))
 
 
-@router.post(
+router.post(
     "/v2/repository/index",
     **_inference("The models of --models, and their state", reply=named("Index")),
+)(repository.index)
+
+
+# The examples name an upload, so that trying one cannot take a real model away.
+@router.post(
+    "/v2/repository/models/{name}/load", **_inference("Load or reload a model", **_needs_upload)
 )
-async def _repository_index(request: Request) -> Reply:
-    return await v2_repository.index(request)
+async def _load_model(request: Request, name: _UploadName) -> Reply:
+    return await repository.load(request, name)
 
 
-@router.post("/v2/repository/models/{name}/load", **_inference("Load or reload a model"))
-async def _repository_load(request: Request, name: str) -> Reply:
-    return await v2_repository.load(request, name)
-
-
-@router.post("/v2/repository/models/{name}/unload", **_inference("Unload a model"))
-async def _repository_unload(request: Request, name: str) -> Reply:
-    return await v2_repository.unload(request, name)
+@router.post("/v2/repository/models/{name}/unload", **_inference("Unload a model", **_needs_upload))
+async def _unload_model(request: Request, name: _UploadName) -> Reply:
+    return await repository.unload(request, name)
 
 
 def _model_route(method: str, suffix: str, **options: Any) -> Callable[[_ModelHandler], None]:
-    """Declares a route of a model, with and without its version."""
+    """Declares a route of a model, with and without /versions/{version}."""
 
     def declare(handler: _ModelHandler) -> None:
         @router.api_route("/v2/models/{name}" + suffix, methods=[method], **options)
@@ -316,32 +339,30 @@ def _model_route(method: str, suffix: str, **options: Any) -> Callable[[_ModelHa
     return declare
 
 
-@_model_route(
+_model_route(
     "POST",
     "/infer",
     **_inference("Infer", named("InferRequest"), examples.INFER, reply=named("InferReply")),
-)
-async def _infer(request: Request, name: str, version: str) -> Reply:
-    return await v2.infer(request, name, version)
+)(inference.infer)
 
 
 @_model_route("GET", "", **_inference("Model metadata"))
 async def _model_metadata(request: Request, name: str, version: str) -> Reply:
-    return request.reply(v2_models.metadata(request.service, name, version))
+    return request.reply(metadata.metadata(request.service, name, version))
 
 
 @_model_route("GET", "/config", **_inference("Model configuration"))
 async def _model_config(request: Request, name: str, version: str) -> Reply:
-    return request.reply(v2_models.config(request.service, name, version))
+    return request.reply(metadata.config(request.service, name, version))
 
 
 @_model_route("GET", "/stats", **_inference("Model statistics"))
 async def _model_statistics(request: Request, name: str, version: str) -> Reply:
-    return request.reply(v2_statistics.of_one(request.service, name, version))
+    return request.reply(statistics.of_models(request.service, [name], version))
 
 
 @_model_route("GET", "/ready", **_inference("Model readiness"))
 async def _model_ready(request: Request, name: str, version: str) -> Reply:
-    v2_models.find_model(request.service, name, version)
+    metadata.find_model(request.service, name, version)
     request.service.require_ready()
     return request.reply({"name": name, "ready": True})

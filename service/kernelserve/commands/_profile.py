@@ -10,6 +10,8 @@ import numpy as np
 
 from kernelserve_client import Result
 
+from . import printable
+
 _MOST_CALLS = 50
 _BAR_WIDTH = 20
 
@@ -46,7 +48,7 @@ def as_text(profile: dict[str, Any]) -> str:
         return [f"{entry['compute_us']:9.1f}", f"{entry['compute_us'] / total:6.1%}"]
 
     by_layer = [
-        [*timed(each), each["op"], ", ".join(map(_shape, each["shapes"])), _shown(each["name"])]
+        [*timed(each), each["op"], ", ".join(map(_shape, each["shapes"])), printable(each["name"])]
         for each in layers
     ]
     by_operator = [
@@ -71,11 +73,6 @@ def as_text(profile: dict[str, Any]) -> str:
 
 def _shape(shape: list[int]) -> str:
     return "x".join(map(str, shape)) or "scalar"
-
-
-def _shown(name: str) -> str:
-    """A name from a file must not steer the terminal."""
-    return name if name.isprintable() else repr(name)
 
 
 def _table(rows: list[list[str]]) -> list[str]:

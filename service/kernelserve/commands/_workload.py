@@ -51,7 +51,7 @@ class Workload(NamedTuple):
 
 
 def build(ks: Client, args: argparse.Namespace) -> Workload:
-    """Raises ValueError for flags that make no call."""
+    """The call that the flags describe. Raises ValueError if they describe none."""
     generator = np.random.default_rng(0)
     given, resident = args.input, args.resident
     if not (args.op or args.model or given):
@@ -80,7 +80,7 @@ def build(ks: Client, args: argparse.Namespace) -> Workload:
 
 
 def _with_shapes(result: Result) -> Result:
-    """A lone operator's outputs are its one step's."""
+    """Adds the outputs' shapes to a single operator's report, as a profile would have them."""
     shapes = [np.shape(getattr(each, "values", each)) for each in result.outputs.values()]
     result.kernels = [msgspec.structs.replace(each, shapes=shapes) for each in result.kernels]
     return result

@@ -90,7 +90,7 @@ def _calls(ks: Client) -> list[tuple[str, Callable[[], Result]]]:
 
 @contextlib.contextmanager
 def _private_server(threads: int | None) -> Iterator[str]:
-    command = [sys.executable, "-m", "kernelserve", "serve", "--port", "0"]
+    command = [sys.executable, "-m", "kernelserve", "serve", "--port", "0", "--no-data-dir"]
     if threads is not None:
         command += ["--threads", str(threads)]
     environment = {

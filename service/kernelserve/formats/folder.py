@@ -1,4 +1,4 @@
-"""Reads one model from the disk. docs/programs.md and docs/models.md describe the formats.
+"""Reads one model from the disk. docs/model-folders.md describes the formats.
 
 Only the form is checked here: the engine checks operators and shapes, as for any program.
 """
@@ -7,26 +7,28 @@ from __future__ import annotations
 
 import hashlib
 import json
+import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import AfterValidator, Field, NonNegativeInt, ValidationError
+from pydantic import AfterValidator, BaseModel, Field, NonNegativeInt, ValidationError
 
 from kernelserve.errors import StartupError
 from kernelserve.wire import Tensor, constant_name
 
-from .layout import ONNX_FILE, PROGRAM_FILE, WEIGHTS_FILE, exists, is_onnx_file, usual_onnx
+from . import layout
+from .layout import ONNX_FILE, PROGRAM_FILE, WEIGHTS_FILE, Source, exists
 from .options import Options
-from .program import Declared, Map, Program, Section, Step
-from .tensor_files import TensorFileError, read_tensors, refuse_lfs_pointer
+from .program import Declared, Map, Program, Step
+from .tensor_files import TensorFileError, read_tensors, require_real_file
 
 FORMAT_VERSIONS = (1, 2)
 _DEEPEST = 8  # of models within models, which links could make endless
 
-S = TypeVar("S", bound=Section)
+S = TypeVar("S", bound=BaseModel)
 
 
 def _inside(text: str) -> str:
@@ -40,16 +42,12 @@ _Inside = Annotated[str, AfterValidator(_inside)]
 _Warmup = list[dict[str, NonNegativeInt]]
 
 
-class _ProgramFile(Program):
-    format_version: Literal[1]
+class _ProgramFile(Program, Options):
+    format_version: Literal[1, 2]
     signature: Map[Declared]
     steps: list[Step] = Field(min_length=1)
     outputs: list[str] = Field(min_length=1)
     warmup: _Warmup = Field([])
-
-
-class _ComposedFile(_ProgramFile, Options):
-    format_version: Literal[2]  # type: ignore[assignment]
     models: Map[_Inside] = Field({})
 
 
@@ -61,12 +59,13 @@ class _OnnxOptions(Options):
 
 @dataclass(slots=True)
 class SavedOnnx:
-    """`warmup` lists sizes of the named dimensions."""
+    """An ONNX model on the disk. Each `warmup` entry gives sizes, and shape tensors' values."""
 
     path: Path
     options: Options
     warmup: _Warmup
     files: list[Path] = field(compare=False)  # that were read
+    decoder: Path | None = None  # if `path` is the encoder of an encoder-decoder
 
 
 @dataclass(slots=True)
@@ -88,60 +87,81 @@ class SavedProgram:
         return hashlib.sha256(repr(parts).encode()).hexdigest()
 
 
-def read_model(path: Path, depth: int = 0) -> SavedOnnx | SavedProgram:
-    """`path` is a model's folder or an ONNX file. Raises StartupError."""
+def read_model(source: Source, depth: int = 0) -> SavedOnnx | SavedProgram:
+    """Reads one of a model's allowed versions. Raises StartupError."""
+    path = source.path
     try:
         exists(path)
         if depth > _DEEPEST:
             raise StartupError(f"{path}: models may be nested only {_DEEPEST} deep")
-        return _read_lone_file(path) if is_onnx_file(path) else _read_folder(path, depth)
+        is_file = layout.is_onnx_file(path)
+        model = _saved_onnx(path, None, []) if is_file else _read_folder(source, depth)
+        if source.options and exists(source.options):
+            _inherit_options(model, source.options, path)
+        return model
     except OSError as error:
-        raise StartupError(unreadable(error, path)) from error
+        raise StartupError(layout.unreadable(error, path)) from error
 
 
-def unreadable(error: OSError, path: Path) -> str:
-    return f"cannot read {error.filename or path}: {error.strerror or error}"
+def _inherit_options(model: SavedOnnx | SavedProgram, file: Path, path: Path) -> None:
+    """Takes options from a model.json beside `path`, unless that belongs to another model."""
+    if _is_program(document := _read_document(file)):
+        return
+    shared = _validated(_OnnxOptions, document, file)
+    if shared.onnx and not layout.is_onnx_file(path):  # a version, in place of the file it names
+        raise StartupError(f"{file} names {shared.onnx}, which does not exist")
+    if shared.onnx is None or path == file.parent / shared.onnx:
+        model.options = Options(**shared.given() | model.options.given())
+        model.files.append(file)
+        if isinstance(model, SavedOnnx):
+            model.warmup = model.warmup or shared.warmup
 
 
-def _read_lone_file(path: Path) -> SavedOnnx:
-    """A model.json beside it may belong to another model."""
-    beside = path.with_name(PROGRAM_FILE)
-    if exists(beside) and not _is_program(document := _read_document(beside)):
-        options = _validated(_OnnxOptions, document, beside)
-        if options.onnx is None or path == beside.parent / options.onnx:
-            return _saved_onnx(path, options, [beside])
-    return _saved_onnx(path, None, [])
-
-
-def _read_folder(folder: Path, depth: int) -> SavedOnnx | SavedProgram:
-    onnx, path = usual_onnx(folder), folder / PROGRAM_FILE
+def _read_folder(source: Source, depth: int) -> SavedOnnx | SavedProgram:
+    folder, name = source.path, source.onnx_name
+    os.listdir(folder)  # to say that it cannot be read, rather than what it lacks
+    onnx, path = layout.usual_onnx(folder, name), folder / PROGRAM_FILE
     if not exists(path):
+        if onnx is None and layout.needs_export(folder):
+            raise StartupError(layout.export_advice(str(folder), str(folder)))
+        if onnx is None and source.version:
+            raise StartupError(f"{folder} has no {PROGRAM_FILE} or {name}")
         if onnx is None:
             raise StartupError(
-                f"{folder} has no {PROGRAM_FILE}, {ONNX_FILE}, onnx/{ONNX_FILE} or 1/{ONNX_FILE}. "
-                "In a folder of models, each folder must be one, or have a name that starts with "
-                "a dot."
+                f"{folder} has no {PROGRAM_FILE}, {ONNX_FILE}, onnx/{ONNX_FILE} or version such as "
+                f"1/{ONNX_FILE}, whose number has no leading zero. In a folder of models, each "
+                "folder must be one, or have a name that starts with a dot."
             )
         if not exists(path := onnx.with_name(PROGRAM_FILE)):
-            return _saved_onnx(onnx, None, [])
+            return _saved_in_folder(onnx, None, [])
     document = _read_document(path)
     if _is_program(document):
         return _read_program(document, path, depth)
     options = _validated(_OnnxOptions, document, path)
     if (onnx := path.parent / options.onnx if options.onnx else onnx) is None:
-        raise StartupError(
-            f"{path} has no steps and names no onnx file, and there is no {ONNX_FILE}"
-        )
-    return _saved_onnx(onnx, options, [path])
+        raise StartupError(f"{path} has no steps and names no onnx file, and there is no {name}")
+    return _saved_in_folder(onnx, options, [path])
 
 
 def _saved_onnx(path: Path, options: _OnnxOptions | None, files: list[Path]) -> SavedOnnx:
     exists(path)
+    _require_real_file(path)
+    return SavedOnnx(path, options or Options(), options.warmup if options else [], [*files, path])
+
+
+def _saved_in_folder(path: Path, options: _OnnxOptions | None, files: list[Path]) -> SavedOnnx:
+    """A merged decoder brings its encoder, if it has one."""
+    saved = _saved_onnx(path, options, files)
+    if encoder := layout.encoder_of(path):
+        saved = replace(_saved_onnx(encoder, options, saved.files), decoder=path)
+    return saved
+
+
+def _require_real_file(path: Path) -> None:
     try:
-        refuse_lfs_pointer(path)
+        require_real_file(path)
     except TensorFileError as error:
         raise StartupError(f"cannot load {path}: {error}") from error
-    return SavedOnnx(path, options or Options(), options.warmup if options else [], [*files, path])
 
 
 def _is_program(document: dict[str, Any]) -> bool:
@@ -151,31 +171,43 @@ def _is_program(document: dict[str, Any]) -> bool:
 
 
 def _read_program(document: dict[str, Any], path: Path, depth: int) -> SavedProgram:
-    folder, is_composed = path.parent, document.get("format_version") == 2
-    if not is_composed and (keys := sorted(document.keys() & Options.model_fields.keys())):
-        raise StartupError(f"{path}: {keys[0]} needs a format_version of 2")
-    program = _validated(_ComposedFile if is_composed else _ProgramFile, document, path)
-    places = program.models if isinstance(program, _ComposedFile) else {}
-    models = {name: read_model(folder / place, depth + 1) for name, place in places.items()}
+    newer = sorted(document.keys() & {"models", *Options.model_fields})
+    if newer and document.get("format_version") == 1:
+        raise StartupError(f"{path}: {newer[0]} needs a format_version of 2")
+    folder, program = path.parent, _validated(_ProgramFile, document, path)
+    models = {
+        name: read_model(layout.allowed_versions(layout.source_at(folder / place))[0], depth + 1)
+        for name, place in program.models.items()
+    }
     files = [path, folder / WEIGHTS_FILE]
-    options = program if isinstance(program, Options) else Options()
-    model = SavedProgram(program, _read_weights(folder), models, options, program.warmup, files)
-    for problem in (*_name_problems(model, folder), *_warmup_problems(model)):
+    model = SavedProgram(program, _read_weights(folder), models, program, program.warmup, files)
+    for problem in _name_problems(model, folder):
         raise StartupError(f"{path}: {problem}")
     return model
 
 
-def _read_document(path: Path) -> dict[str, Any]:
+def read_section(section: type[S], path: Path) -> S:
+    """A JSON file that another tool wrote. Raises StartupError."""
     try:
-        refuse_lfs_pointer(path)
+        return _validated(section, _read_object(path), path)
+    except OSError as error:
+        raise StartupError(layout.unreadable(error, path)) from error
+
+
+def _read_object(path: Path) -> dict[str, Any]:
+    _require_real_file(path)
+    try:
         # Given bytes, json skips a byte-order mark and tells UTF-8 from UTF-16.
         document = json.loads(path.read_bytes(), object_pairs_hook=_without_repeats)
-    except TensorFileError as error:
-        raise StartupError(f"cannot load {path}: {error}") from error
     except (ValueError, RecursionError) as error:
         raise StartupError(f"{path} is not valid JSON: {error}") from error
     if not isinstance(document, dict):
         raise StartupError(f"{path} must be a JSON object")
+    return document
+
+
+def _read_document(path: Path) -> dict[str, Any]:
+    document = _read_object(path)
     version = document.get("format_version")
     if isinstance(version, int) and version not in FORMAT_VERSIONS:
         raise StartupError(
@@ -230,14 +262,3 @@ def _name_problems(model: SavedProgram, folder: Path) -> Iterator[str]:
                         + ("does not hold it" if is_there else "is missing")
                     )
         known.update(step.outputs.values())
-
-
-def _warmup_problems(model: SavedProgram) -> Iterator[str]:
-    shapes = (declared.shape for declared in model.program.signature.values())
-    named = {size for shape in shapes for size in shape if isinstance(size, str)}
-    for index, sizes in enumerate(model.warmup):
-        if sizes.keys() != named:
-            yield (
-                f"warmup.{index} must give a size for each of the signature's dimensions "
-                f"{sorted(named)}, but has {sorted(sizes)}"
-            )

@@ -41,8 +41,8 @@ def _dimension(size: object) -> object:
 
 
 def _value(node: object, info: pydantic.ValidationInfo, names: bool = False) -> wire.Value:
-    """The context may allow `specs`, tensors without data, or name the `weights` file that
-    takes the place of refs."""
+    """Reads a wire value. The context may allow `specs`, which are tensors without data, or name
+    the `weights` file that takes the place of refs."""
     context = info.context or {}
     value = wire.read_value(node, specs=context.get("specs", False), names=names)
     if "weights" in context and any(type(each) is wire.Ref for each in leaves(value)):
@@ -64,7 +64,7 @@ def leaves(value: Any) -> list[Any]:
 
 
 def _described(name: str) -> WithJsonSchema:
-    """The wire's values have hand-written schemas, which OpenAPI puts in place of this mark."""
+    """A placeholder, which the OpenAPI document replaces with a hand-written schema."""
     return WithJsonSchema({"x-schema": name})
 
 
@@ -92,9 +92,6 @@ class Declared(Section):
     dtype: DType = Field(description="a dtype")
     shape: list[Dimension] = Field(description="a list of sizes and dimension names")
 
-    def __str__(self) -> str:
-        return f"{self.dtype} [{', '.join(map(str, self.shape))}]"
-
 
 class Step(Section):
     """A string among `inputs`, alone or in a list, names a program input or an earlier result."""
@@ -114,7 +111,7 @@ class Program(Section):
     outputs: list[str] = Field(description="a list of the names to return, which may be empty")
 
     def content_name(self) -> str:
-        """The same for the same program, in whichever format and order of keys it came."""
+        """The program's hash, which does not depend on its format or its order of keys."""
         try:
             content = msgspec.msgpack.encode(self, enc_hook=vars, order="deterministic")
         except OverflowError:

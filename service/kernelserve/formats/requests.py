@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
 from kernelserve import wire
-from kernelserve.errors import ServiceError, StartupError, unknown_name
-from kernelserve.messages import Call, ModelRun, ModelShapes
+from kernelserve.errors import ServiceError, StartupError, unknown_name, within
+from kernelserve.messages import Call, Generate, ModelRun, ModelShapes, SequenceStep
 from kernelserve.settings import Settings
 from kernelserve.wire import Tensor, brief
 
@@ -18,6 +18,20 @@ T = TypeVar("T")
 Warmup = Call | Program | ModelShapes
 
 _CALL_KEYS = frozenset({"op", "inputs", "attrs", "outputs"})
+_LONGEST_ID = 128
+
+Rule = tuple[str, Callable[[Any], bool]]  # what a value must be, and the test of that
+_FLAG: Rule = "true or false", lambda x: type(x) is bool
+_COUNT: Rule = "a whole number from 0 up", lambda x: _is_size(x)
+GENERATION: dict[str, Rule] = {
+    "max_new_tokens": _COUNT,
+    "temperature": ("a number from 0 up", lambda x: type(x) in (int, float) and 0 <= x < 1e30),
+    "top_k": _COUNT,
+    "top_p": ("a number from 0 to 1", lambda x: type(x) in (int, float) and 0 <= x <= 1),
+    "seed": ("a whole number", lambda x: type(x) is int),
+    "stop_tokens": ("a list of token ids", lambda x: type(x) is list and all(map(_is_size, x))),
+    "stream": _FLAG,
+}
 
 
 def read_call(op: str, document: Any, specs: bool = False) -> Call:
@@ -44,7 +58,7 @@ def read_run(settings: Settings, document: Any, specs: bool = False) -> Program:
 
 
 def _check_program_size(settings: Settings, steps: int, names: int) -> None:
-    """Before each of them has cost some Python."""
+    """Refuses a long program before any time is spent on its steps."""
     most_names = 4 * settings.max_steps + settings.max_list_inputs
     if steps > settings.max_steps:
         message = f"the program has {steps} steps, and max_steps is {settings.max_steps}"
@@ -56,16 +70,42 @@ def _check_program_size(settings: Settings, steps: int, names: int) -> None:
 
 def read_model_run(name: str, document: Any) -> ModelRun:
     try:
-        fields = read_fields(document, {"inputs", "outputs"}, "the body")
+        fields = read_fields(document, {"inputs", "outputs", "sequence"}, "the body")
+        inputs, outputs = _read_inputs(fields.get("inputs")), _read_names(fields.get("outputs"))
+        sequence = fields.get("sequence")
         return ModelRun(
-            name, _read_inputs(fields.get("inputs")), _read_names(fields.get("outputs"))
+            name, inputs, outputs, None if sequence is None else read_sequence(sequence)
         )
     except ServiceError as error:
         raise error.within(name) from None
 
 
+def read_sequence(node: Any) -> SequenceStep:
+    fields = read_map(read_fields(node, SequenceStep._fields, "sequence"), "sequence")
+    id = fields.get("id")
+    is_text = type(id) is str and 0 < len(id) <= _LONGEST_ID
+    if not is_text and not (type(id) is int and 0 <= id < 1 << 64):
+        rule = f"a whole number, or text of 1 to {_LONGEST_ID} characters"
+        raise invalid(f"a sequence's id must be {rule}, but is {brief(id)}")
+    check_rules(fields, {"start": _FLAG, "end": _FLAG, "step": _COUNT})
+    return SequenceStep(**fields)
+
+
+def read_generate(name: str, document: Any) -> Generate:
+    with within(name):
+        fields = read_map(read_fields(document, {"inputs", *GENERATION}, "the body"), "the body")
+        check_rules(fields, GENERATION)
+        return Generate(name, _read_inputs(fields.pop("inputs", None)), **fields)
+
+
+def check_rules(fields: Mapping[str, Any], rules: Mapping[str, Rule]) -> None:
+    for name, (rule, holds) in rules.items():
+        if name in fields and not holds(fields[name]):
+            raise invalid(f"{name} must be {rule}, but is {brief(fields[name])}")
+
+
 def read_stored(document: Any) -> Tensor:
-    """The body of an upload."""
+    """The tensor in the body of a PUT or POST to /v1/tensors."""
     if type(document) in (list, int, float):
         document = {"dtype": "float32", "data": document}
     return checked("the body", wire.read_tensor, document)
@@ -76,10 +116,8 @@ def read_plans(settings: Settings, document: Any) -> list[Warmup]:
         document = read_fields(document, {"plans"}, "a warm-up")["plans"]
     plans = []
     for index, entry in enumerate(document if type(document) is list else [document]):
-        try:
+        with within(f"plan {index}"):
             plans.append(_read_plan(settings, entry))
-        except ServiceError as error:
-            raise error.within(f"plan {index}") from None
     return plans
 
 
@@ -101,7 +139,7 @@ def read_fields(node: Any, known: Collection[str], what: str) -> dict[str, Any]:
 
 
 def checked(place: str, read: Callable[[Any], T], node: Any) -> T:
-    """`read(node)`, with the codec's complaint as a refusal that names `place`."""
+    """`read(node)`, with a WireError turned into a ServiceError that names `place`."""
     try:
         return read(node)
     except wire.WireError as error:

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
-from kernelserve.errors import ServiceError, check_names, unknown_name
+from kernelserve.errors import ServiceError, check_names, unknown_name, within
 from kernelserve.ir import sizes
+from kernelserve.ir.arguments import Arguments
 from kernelserve.ir.arithmetic import parse_size
 from kernelserve.ir.graph import Graph, Value
 from kernelserve.ir.operator import Operator
@@ -58,24 +59,6 @@ def call_graph(step: BoundStep, feeds: Sequence[TensorType]) -> Graph:
     return reader.graph
 
 
-def program_graph(
-    steps: Sequence[BoundStep],
-    feeds: Sequence[TensorType],
-    inputs: Mapping[Name, Fed],
-    outputs: Sequence[str],
-    dims: Mapping[str, sizes.Size],
-    models: Mapping[int, Inline] = {},
-) -> Graph:
-    """`models` has an entry for the index of each step that runs one."""
-    reader = Reader(Graph(), feeds, dims, inputs)
-    reader.add_all(steps, models)
-    try:
-        reader.graph.outputs = {name: reader.value(name) for name in outputs}
-    except ServiceError as error:
-        raise error.within("outputs") from None
-    return reader.graph
-
-
 def step_name(index: int, op: str) -> str:
     return f"step {index} ({op[:40]})"
 
@@ -97,21 +80,23 @@ class Reader:
         self._offset = offset
         self._fed = {held: value for value, held in graph.inputs.items()}
         self.named = {name: self._input(fed, name) for name, fed in inputs.items()}
+        self._differentiated: set[Source] = set()
 
     def add_all(
         self, steps: Sequence[BoundStep], models: Mapping[int, Inline], prefix: str = ""
     ) -> None:
+        for step in steps:
+            if step.op == GRADIENTS:
+                self._differentiated.update(dict(step.inputs)["values"])
         for index, step in enumerate(steps):
             self.add(step, prefix + step_name(index, step.op), models.get(index))
 
     def add(self, step: BoundStep, name: str, model: Inline | None = None) -> None:
-        try:
+        with within(name):
             inputs = {role: tuple(map(self.value, sources)) for role, sources in step.inputs}
             attrs = (
                 {} if model else {k: self._attr(OPERATORS[step.op], k, v) for k, v in step.attrs}
             )
-        except ServiceError as error:
-            raise error.within(name) from None
         names = None if step.outputs is None else dict(step.outputs)
         if model:
             given = {role: value for role, (value,) in inputs.items()}
@@ -119,11 +104,8 @@ class Reader:
         elif step.op == GRADIENTS:
             results = self._gradients(inputs, names or {}, name)
         else:
-            operator = OPERATORS[step.op]
-            for role in operator.private_outputs.intersection(names or ()):
-                public = (each.name for each in operator.outputs)
-                raise unknown_name("unknown_output", "output", role, public).within(name)
-            results = self.graph.add(operator, inputs, attrs, names, name).outputs
+            inputs = self._with_every_digit(step, inputs)
+            results = self.graph.add(OPERATORS[step.op], inputs, attrs, names, name).outputs
         for role, value in results.items():
             if self.named.setdefault(own := names[role] if names else role, value) is not value:
                 message = f"the name {brief(own)} is already taken; each is assigned once"
@@ -139,17 +121,47 @@ class Reader:
             raise unknown_name("invalid_program", "input or earlier result", str(source), known)
         return self.named[source]
 
+    def _with_every_digit(
+        self, step: BoundStep, inputs: dict[str, tuple[Value, ...]]
+    ) -> dict[str, tuple[Value, ...]]:
+        """The inputs, with the bare numbers unrounded if float32 would not do for this step."""
+        feeds = {
+            value: feed
+            for role, sources in step.inputs
+            for source, value in zip(sources, inputs[role], strict=True)
+            if source not in self._differentiated and (feed := self._unrounded_feed(value))
+        }
+        types = {
+            role: [self.feeds[feeds[v]] if v in feeds else v.type for v in values]
+            for role, values in inputs.items()
+        }
+        if (
+            not feeds
+            or not Arguments(OPERATORS[step.op], types, dict(step.attrs), ()).needs_every_digit
+        ):
+            return inputs
+        return {
+            role: tuple(self._input(feeds[v], None) if v in feeds else v for v in values)
+            for role, values in inputs.items()
+        }
+
+    def _unrounded_feed(self, value: Value) -> int | None:
+        """It follows the float32 one, and is the only kind that is bare and not float32."""
+        match self.graph.inputs.get(value):
+            case (feed,) if feed + 1 < len(self.feeds):
+                after = self.feeds[feed + 1]
+                return feed + 1 if after.bare and after.dtype != "float32" else None
+        return None
+
     def _gradients(
         self, inputs: Mapping[str, Sequence[Value]], outputs: Collection[str], name: str
     ) -> Mapping[str, Value]:
         values = {f"grad_{index}": value for index, value in enumerate(inputs["values"])}
-        try:
+        with within(name):
             check_names("unknown_output", "output", outputs, values)
             check_differentiable(inputs["loss"][0], inputs["values"])
             wanted = [values[each] for each in outputs]
             gradients = differentiate(self.graph, inputs["loss"][0], wanted, name)
-        except ServiceError as error:
-            raise error.within(name) from None
         return dict(zip(outputs, gradients, strict=True))
 
     def _input(self, fed: Fed, name: Name | None) -> Value:
@@ -168,7 +180,5 @@ class Reader:
         """With the names of dimensions looked up, and arithmetic on them worked out."""
         if operator.attr_named[name].kind != "dims" or not isinstance(value, tuple):
             return value
-        try:
+        with within(name):
             return tuple(parse_size(e, self._dims) if isinstance(e, str) else e for e in value)
-        except ServiceError as error:
-            raise error.within(name) from None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import stat
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -28,8 +29,11 @@ class TensorFileError(Exception):
     """The file's content is not tensors that we can use."""
 
 
-def refuse_lfs_pointer(path: Path) -> None:
-    """Raises TensorFileError for the stand-in that Git leaves when it lacks LFS. Or OSError."""
+def require_real_file(path: Path) -> None:
+    """Raises TensorFileError for a pipe, which would block, and for a Git LFS pointer.
+    Raises OSError if the file cannot be opened."""
+    if not stat.S_ISREG(path.stat().st_mode):
+        raise TensorFileError("it is not a regular file")
     with path.open("rb") as file:
         if file.read(64).startswith(b"version https://git-lfs.github.com/spec/"):
             raise TensorFileError("it is a Git LFS pointer; run `git lfs pull` to fetch the file")
@@ -37,7 +41,7 @@ def refuse_lfs_pointer(path: Path) -> None:
 
 def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
     """A file's tensors, copied into writable memory, and its metadata."""
-    refuse_lfs_pointer(path)  # also since safetensors reports any failure to open as a missing file
+    require_real_file(path)  # also since safetensors reports any failure to open as a missing file
     try:
         with safetensors.safe_open(path, framework="numpy") as file:
             names = file.keys()
@@ -47,7 +51,7 @@ def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
 
 
 def write_tensors(path: Path, tensors: Mapping[str, Tensor], metadata: dict[str, str]) -> None:
-    """Write straight from the tensors' memory. Raises OSError."""
+    """Writes straight from the tensors' memory. Raises OSError."""
     specs = {
         name: safetensors.TensorSpec(
             dtype=tensor.dtype,

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from kernelserve.errors import ServiceError
+from kernelserve.errors import within
 from kernelserve.settings import Settings
 from kernelserve.wire import CONSTANT_PREFIX, brief, read_tensor
 
@@ -22,7 +22,7 @@ class OnnxFiles:
     external_data: dict[str, bytes | memoryview] = field(default_factory=dict)  # by location
 
     def content_name(self) -> str:
-        """For a file by itself, its SHA-256."""
+        """The hash of the files. Without external data, it is the ONNX file's SHA-256."""
         digest = hashlib.sha256(self.onnx)
         if self.external_data:
             files = sorted(self.external_data.items())
@@ -41,11 +41,11 @@ class Upload(NamedTuple):
 
 
 def read_upload(settings: Settings, query: Mapping[str, str], document: Any) -> Upload:
-    """An option may be in the URL, or in the document, which is all that a call can bring."""
+    """An upload, whose options may be in the URL's query or among the document's keys."""
     given: dict[str, Any] = dict(query)
     for name in Options.model_fields if type(document) is dict else ():
         if (value := document.pop(name, None)) is not None:
-            if given.get(name, "") not in ("", value):
+            if given.get(name) and getattr(read_options(query), name) != value:
                 raise invalid(
                     f"{name} is {brief(given[name])} in the URL, but {brief(value)} in the body"
                 )
@@ -68,10 +68,8 @@ def read_attached(settings: Settings, node: Any) -> list[Upload]:
     """The models that come with a call."""
     if type(node) is not list or len(node) > settings.max_list_inputs:
         raise invalid(f"models must be a short list of programs and files, but is {brief(node)}")
-    try:
+    with within("models"):
         return [read_upload(settings, {}, each) for each in node]
-    except ServiceError as error:
-        raise error.within("models") from None
 
 
 def _file(place: str, node: Any) -> bytes | memoryview:

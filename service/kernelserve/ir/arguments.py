@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, Generic, TypeAlias, TypeVar, cast
 
 from kernelserve.errors import ServiceError
@@ -15,22 +16,17 @@ Dense = TypeVar("Dense", bound=TensorType, covariant=True)
 Sparse = TypeVar("Sparse", bound=SparseType, covariant=True)
 
 _HALVES = ("bfloat16", "float16")
+_WIDE_INTEGERS = frozenset({"int32", "int64"})
 
 
+@dataclass(eq=False)
 class Arguments(Generic[Dense, Sparse]):
     """A run-time attribute is among `inputs`, as the tensor that will hold its value."""
 
-    def __init__(
-        self,
-        schema: Schema,
-        inputs: Mapping[str, Sequence[Dense | Sparse]],
-        attrs: Mapping[str, Any],
-        wanted: Collection[str],
-    ) -> None:
-        self.schema = schema
-        self.inputs = inputs
-        self.attrs = attrs
-        self.wanted = wanted
+    schema: Schema
+    inputs: Mapping[str, Sequence[Dense | Sparse]]
+    attrs: Mapping[str, Any]
+    wanted: Collection[str]
 
     def __getitem__(self, name: str) -> Dense:
         """A dense input that must be there."""
@@ -74,7 +70,7 @@ class Arguments(Generic[Dense, Sparse]):
         dtypes = self.data_dtypes()
         shared = dtypes.pop() if len(dtypes) == 1 else None
         computed = shared if shared in _HALVES else "float32"
-        return self.attrs.get("out_dtype") or natural or computed
+        return self.attrs.get("out_dtype") or natural or self._integer_dtype() or computed
 
     def moved_dtype(self) -> str:
         """As dtype(), for an operator that only moves elements: integers stay what they are."""
@@ -88,12 +84,57 @@ class Arguments(Generic[Dense, Sparse]):
 
     @property
     def is_exact(self) -> bool:
-        """Whether only integers and bools come in, unscaled, and integers are asked for."""
-        if any(name.endswith(("_scale", "_zero_point")) for name in self.inputs):
-            return False
-        operands = (each for entries in self.inputs.values() for each in entries)
-        wants_integers = "int" in (self.attrs.get("out_dtype") or "")
-        return wants_integers and not any(each.dtype in FLOAT_DTYPES for each in operands)
+        """Whether only integers and bools come in, unscaled, and the result is integers."""
+        dtype = self.attrs.get("out_dtype") or self._integer_dtype() or ""
+        return "int" in dtype and self._is_integral()
+
+    @property
+    def is_float64(self) -> bool:
+        """Whether it computes in float64: for that out_dtype, or to update such a variable."""
+        write = self.schema.written(self.attrs) if self.schema.has_float64 else None
+        if write and any(each.dtype == "float64" for each in self.inputs.get(write.input, ())):
+            return True
+        return self.attrs.get("out_dtype") == "float64"
+
+    @property
+    def arithmetic(self) -> str:
+        """The dtype that it computes in."""
+        return "int64" if self.is_exact else "float64" if self.is_float64 else "float32"
+
+    @property
+    def compares_exactly(self) -> bool:
+        """Whether a comparison needs 64 bits. A float32 tensor meets a bare number in float32."""
+        tensors = {each.dtype for each in self._data() if not _is_bare(each)}
+        is_wide = FLOAT_DTYPES.isdisjoint(tensors) and not _WIDE_INTEGERS.isdisjoint(tensors)
+        return is_wide or "float64" in tensors or self._is_integral()
+
+    @property
+    def needs_every_digit(self) -> bool:
+        """Whether its bare numbers must not be rounded to float32."""
+        if self.schema.integers == "compares":
+            return self.compares_exactly
+        if self.writes:
+            return self.is_float64 or self.schema.integers == "stores"
+        return "out_dtype" not in self.attrs and self._integer_dtype() is not None
+
+    def _operands(self) -> Iterator[Dense | Sparse]:
+        return (each for entries in self.inputs.values() for each in entries)
+
+    def _is_integral(self) -> bool:
+        is_scaled = any(name.endswith(("_scale", "_zero_point")) for name in self.inputs)
+        return not is_scaled and not any(each.dtype in FLOAT_DTYPES for each in self._operands())
+
+    def _integer_dtype(self) -> str | None:
+        """The widest integer, if an int32 or int64 tensor has only integers and bools beside it."""
+        if not any(each.dtype in _WIDE_INTEGERS and not _is_bare(each) for each in self._data()):
+            return None
+        if self.schema.integers == "moves":
+            dtypes = {each.dtype for each in self._data()}
+        elif self.schema.integers == "computes" and self.attrs.get("activation") in (None, "relu"):
+            dtypes = {each.dtype for each in self._operands()} if self._is_integral() else set()
+        else:
+            return None
+        return max(dtypes & _WIDE_INTEGERS, default=None) if not dtypes & FLOAT_DTYPES else None
 
     def _data(self) -> Iterator[Dense | Sparse]:
         for spec in self.schema.inputs:

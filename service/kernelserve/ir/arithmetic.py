@@ -16,7 +16,7 @@ _LONGEST = 200
 
 
 def parse_size(text: str, dims: Mapping[str, Size]) -> Size:
-    """A declared name stays a name, whatever it looks like."""
+    """The size that the text stands for. A declared name stays a name, whatever it looks like."""
     if text in dims:
         return dims[text]
     if len(text) > _LONGEST:
@@ -54,7 +54,7 @@ def parse_size(text: str, dims: Mapping[str, Size]) -> Size:
 
 
 def _quotient(dividend: Size, divisor: Size) -> Size:
-    """Nothing is cancelled against a name, which may turn out to be 0."""
+    """Floor division that cancels nothing against a name, which may turn out to be 0."""
     if isinstance(divisor, int):
         return dividend // _divisor(divisor)
     return sizes.deferred(_divide, dividend, divisor)

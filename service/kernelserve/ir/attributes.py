@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import reprlib
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from typing import Any
 
 from kernelserve.errors import ServiceError, unknown_name
@@ -15,88 +15,51 @@ _LARGEST_FLOAT32 = 3.4028234e38
 _LONGEST_SHAPE = 64
 
 
-class _Unfit(Exception):
-    """Carries what the value should have been."""
-
-
 def parse(attr: Attr, value: Any) -> Hashable:
-    try:
-        return _PARSERS[attr.kind](attr, value)
-    except _Unfit as expected:
+    kind = "choice" if attr.kind == "padding" and isinstance(value, str) else attr.kind
+    match kind:
+        case "flag":
+            _require(type(value) in (bool, int) and value in (0, 1), attr, value, "true or false")
+            return bool(value)
+        case "int":
+            _require(_is_int(value), attr, value, "an integer")
+            return int(value)
+        case "number":
+            _require(_is_number(value), attr, value, "a finite float32 number")
+            return float(value)
+        case "scale":
+            is_list = isinstance(value, list)
+            fits = all(map(_is_number, value)) if is_list else _is_number(value) and value != 0
+            _require(fits, attr, value, "a finite number other than 0, or a list of finite numbers")
+            return tuple(map(float, value)) if is_list else float(value)
+        case "choice":
+            if value in attr.choices:
+                return str(value)
+            is_misspelt = isinstance(value, str) and not attr.expected
+            _require(is_misspelt, attr, value, attr.expected or f"one of {', '.join(attr.choices)}")
+            raise unknown_name("invalid_attribute", attr.name, value, attr.choices)
+        case "dtype":
+            try:
+                return parse_dtype(value)[0]
+            except WireError as error:
+                raise ServiceError("invalid_attribute", f"{attr.name}: {error}") from None
+        case "axes" | "dims" | "padding":  # A lone entry stands for a list of one.
+            entries, named = value if isinstance(value, list) else [value], kind == "dims"
+            fitting = (_is_int(each) or (named and isinstance(each, str)) for each in entries)
+            expected = "a list of integers" + (" and dimension names" if named else "")
+            _require(len(entries) <= _LONGEST_SHAPE and all(fitting), attr, value, expected)
+            return tuple(each if isinstance(each, str) else int(each) for each in entries)
+
+
+def _require(holds: bool, attr: Attr, value: Any, expected: str) -> None:
+    if not holds:
         message = f"{attr.name} must be {expected}, but is {reprlib.repr(value)}"
-        raise ServiceError("invalid_attribute", message) from None
+        raise ServiceError("invalid_attribute", message)
 
 
-def _flag(attr: Attr, value: Any) -> bool:
-    if type(value) not in (bool, int) or value not in (0, 1):
-        raise _Unfit("true or false")
-    return bool(value)
+def _is_int(value: Any) -> bool:
+    return type(value) in (int, float) and abs(value) <= 1 << 63 and value == int(value)
 
 
-def _int(attr: Attr, value: Any) -> int:
-    if type(value) not in (int, float) or not abs(value) <= 1 << 63 or value != int(value):
-        raise _Unfit("an integer")
-    return int(value)
-
-
-def _number(attr: Attr, value: Any) -> float:
-    if type(value) not in (int, float) or not abs(value) <= _LARGEST_FLOAT32:
-        raise _Unfit("a finite float32 number")
-    return float(value)
-
-
-def _scale(attr: Attr, value: Any) -> float | tuple[float, ...]:
-    try:
-        if isinstance(value, list):
-            return tuple(_number(attr, each) for each in value)
-        if value != 0:
-            return _number(attr, value)
-    except _Unfit:
-        pass
-    raise _Unfit("a finite number other than 0, or a list of finite numbers")
-
-
-def _choice(attr: Attr, value: Any) -> str:
-    choices = attr.choices
-    if attr.expected and value not in choices:
-        raise _Unfit(attr.expected)
-    if not isinstance(value, str):
-        raise _Unfit(f"one of {', '.join(choices)}")
-    if value not in choices:
-        raise unknown_name("invalid_attribute", attr.name, value, choices)
-    return value
-
-
-def _dtype(attr: Attr, value: Any) -> str:
-    try:
-        return parse_dtype(value)[0]
-    except WireError as error:
-        raise ServiceError("invalid_attribute", f"{attr.name}: {error}") from None
-
-
-def _list(attr: Attr, value: Any) -> tuple[int | str, ...]:
-    """A lone entry stands for a list of one."""
-    entries, named = value if isinstance(value, list) else [value], attr.kind == "dims"
-    try:
-        if len(entries) <= _LONGEST_SHAPE:
-            return tuple(e if named and isinstance(e, str) else _int(attr, e) for e in entries)
-    except _Unfit:
-        pass
-    raise _Unfit("a list of integers" + (" and dimension names" if named else ""))
-
-
-def _padding(attr: Attr, value: Any) -> Hashable:
-    return _choice(attr, value) if isinstance(value, str) else _list(attr, value)
-
-
-_PARSERS: dict[str, Callable[[Attr, Any], Hashable]] = {
-    "flag": _flag,
-    "int": _int,
-    "number": _number,
-    "scale": _scale,
-    "choice": _choice,
-    "dtype": _dtype,
-    "axes": _list,
-    "dims": _list,
-    "padding": _padding,
-}
+def _is_number(value: Any) -> bool:
+    return type(value) in (int, float) and abs(value) <= _LARGEST_FLOAT32

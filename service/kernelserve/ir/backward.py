@@ -2,104 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeAlias
 
-from kernelserve.errors import ServiceError
 from kernelserve.wire import FLOAT_DTYPES
 
-from . import shapes, sizes
 from .arguments import AnyArguments, Arguments
+from .emitter import Emitter
+from .formula import Formula, Operand
 from .graph import Graph, Node, Value
 from .operator import Operator
-from .shapes import Shape
-from .terms import Operand, Term, compiled, plain
-from .types import SparseType
 
 # By input, and for a list input one for each entry. A gradient may have any dtype, and the shape
 # that its input was broadcast to. None is zero. An input that is left out has no gradient.
-Gradients: TypeAlias = Mapping[str, "Term | Value | Sequence[Term | Value | None] | None"]
+Gradients: TypeAlias = Mapping[str, "Formula | Value | Sequence[Formula | Value | None] | None"]
 
 
 class NoGradient(Exception):
-    """Carries what has none, as in "the reduction max"."""
-
-
-class Emitter:
-    """Adds nodes to a graph, all under one name."""
-
-    def __init__(self, graph: Graph, operators: Mapping[str, Operator], name: str) -> None:
-        self.graph = graph
-        self._operators = operators
-        self._name = name
-
-    def call(self, operator: str, outputs: Collection[str], /, **given: Any) -> Mapping[str, Value]:
-        """Takes inputs and attributes alike by name, and leaves out those that are None."""
-        inputs, attrs, declared = {}, {}, self._operators[operator]
-        for name, each in given.items():
-            if isinstance(each, Value | Term | list):
-                inputs[name] = tuple(map(self.value, each if isinstance(each, list) else [each]))
-            elif each is not None and each != declared.attr_named[name].default:
-                attrs[name] = each
-                if declared.attr_named[name].kind == "dims":
-                    _check_known(each)
-        names = {role: f"%{operator}{len(self.graph.nodes)}.{role}" for role in outputs}
-        return self.graph.add(declared, inputs, attrs, names, self._name).outputs
-
-    def add(self, operator: str, /, **given: Any) -> Value:
-        return self.call(operator, ["out"], **given)["out"]
-
-    def value(self, operand: Operand, dtype: str | None = None) -> Value:
-        """A term is computed in one pass, and stored as float32 unless `dtype` says otherwise."""
-        if isinstance(operand := plain(operand), Value):
-            if dtype in (None, operand.dtype):
-                return operand
-            if isinstance(operand.type, SparseType):
-                return self.add("sum", xs=[operand], out_dtype=dtype)
-            return self.add("cast", x=operand, out_dtype=dtype)
-        xs, code = compiled(operand)
-        return self.add("formula", xs=list(xs), code=code, out_dtype=dtype or "float32")
-
-    def full(self, number: float, shape: Shape, dtype: str) -> Value:
-        return self.broadcast(self.value(number, dtype), shape)
-
-    def positions(self, shape: Shape) -> Value:
-        """Each element's number, as int64."""
-        start, step = self.value(0, "int64"), self.value(1, "int64")
-        numbers = self.add("range", start=start, step=step, count=(sizes.product(shape),))
-        return self.reshape(numbers, shape)
-
-    def count(self, size: sizes.Size) -> Operand:
-        """A size as a number to compute with."""
-        return size if isinstance(size, int) else self.add("sizes", values=(size,), shape=())
-
-    def reshape(self, x: Operand, shape: Sequence[sizes.Size]) -> Value:
-        return self._shaped("reshape", self.value(x), tuple(shape))
-
-    def broadcast(self, x: Operand, shape: Sequence[sizes.Size]) -> Value:
-        return self._shaped("broadcast_to", self.value(x), tuple(shape))
-
-    def transpose(self, x: Value, axes: Sequence[int]) -> Value:
-        is_same = list(axes) == sorted(axes)
-        return x if is_same else self.add("transpose", x=x, axes=tuple(axes), out_dtype=x.dtype)
-
-    def total(self, x: Operand, axes: Collection[int]) -> Value:
-        """The float32 sum over these axes, which stay as 1."""
-        x = self.value(x)
-        return self.add("reduce_sum", x=x, axis=tuple(axes), keepdims=True, out_dtype="float32")
-
-    def sum_to(self, x: Operand, shape: Shape, dtype: str = "float32") -> Value:
-        """Undoes a broadcast from `shape`. Which axes that sums may depend on the call's sizes."""
-        stretched: Shape = ()
-        for each in compiled(x)[0]:
-            stretched = shapes.broadcast(stretched, each.shape) or ()
-        if stretched == shape:
-            return self.value(x, dtype)
-        return self.add("sum_to", x=self.value(x), shape=shape, out_dtype=dtype)
-
-    def _shaped(self, operator: str, x: Value, shape: Shape) -> Value:
-        return x if x.shape == shape else self.add(operator, x=x, shape=shape, out_dtype=x.dtype)
+    """Its message names what has no gradient, as in "the reduction max"."""
 
 
 class Backward(Emitter):
@@ -119,7 +40,8 @@ class Backward(Emitter):
         *,
         has_forward: bool = True,
     ) -> None:
-        super().__init__(graph, operators, f"gradient of {node.name}")
+        in_float64 = any(each.dtype == "float64" for each in node.outputs.values())
+        super().__init__(graph, operators, f"gradient of {node.name}", in_float64=in_float64)
         self.node = node
         self.grads = grads
         self.has_forward = has_forward
@@ -167,8 +89,12 @@ class Backward(Emitter):
         return value in self._wanted
 
     def dtype(self, role: str) -> str:
-        """That an input's gradient will get. A rule that gives it at once saves a cast."""
-        return self._wanted.get(self[role], "float32")
+        """The dtype of an input's gradient. A rule that gives it at once saves a cast.
+
+        A float64 input of a float32 step gets its gradient in float32, which is then widened.
+        """
+        dtype = self._wanted.get(self[role], "float32")
+        return "float32" if dtype == "float64" else dtype
 
     def output(self, role: str) -> Value:
         """A forward result, which the node now computes even if the program did not ask for it."""
@@ -189,6 +115,13 @@ class Backward(Emitter):
         self.forward = [replace(each, name=self.node.name) for each in added]
         del self.graph.nodes[self._first :]
 
+    def by_grad_operator(self) -> Gradients:
+        """The rule for an operator whose `_grad` operator has a lowering of its own."""
+        names = {role: f"grad_{role}" for role in filter(self.wants, self.node.inputs)}
+        given = {**self.arguments, "grad_out": self.grad, "out_dtype": None}
+        made = self.call(f"{self.node.operator.name}_grad", names.values(), **given)
+        return {role: made[name] for role, name in names.items()}
+
     def run(self) -> list[tuple[Value, Value]]:
         """Each wanted input with its gradient, once for each time that the node reads it."""
         if not (rule := self.node.operator.vjp):
@@ -200,12 +133,12 @@ class Backward(Emitter):
             entries = each if isinstance(each := given[role], Sequence) else [each]
             for value, gradient in zip(self.node.inputs[role], entries, strict=False):
                 if gradient is not None and value in self._wanted:
-                    fitted = self.sum_to(gradient, value.shape, self._wanted[value])
-                    gradients.append((value, fitted))
+                    gradients.append((value, self._fitted(gradient, value)))
         return gradients
 
-
-def _check_known(shape: Shape) -> None:
-    """A program that fails for any size is read again with those of its call."""
-    if not all(map(sizes.can_evaluate, shape)):
-        raise ServiceError("shape_mismatch", f"the sizes {list(shape)} cannot be worked out")
+    def _fitted(self, gradient: Formula | Value, value: Value) -> Value:
+        """In the value's shape and wanted dtype, but computed as precisely as the node was."""
+        dtype = self._wanted[value]
+        if self.in_float64 or dtype == "float64":
+            gradient = self.value(gradient)
+        return Emitter(self.graph, self.operators, self.name).sum_to(gradient, value.shape, dtype)

@@ -29,7 +29,7 @@ def invalid_attribute(message: str) -> ServiceError:
 
 
 class InferenceContext(Arguments[TensorType, SparseType]):
-    """`wanted` of None asks for the usual outputs."""
+    """One use of an operator that is being checked. `wanted` of None asks for the usual outputs."""
 
     def __init__(
         self,
@@ -49,33 +49,31 @@ class InferenceContext(Arguments[TensorType, SparseType]):
             raise ServiceError("dtype_mismatch", f"{name} must be integers, but is {x.dtype} {x}")
         return x
 
-    def shaped(self, name: str, shape: Shape, why: str) -> TensorType:
-        """An input that must have exactly this shape, for the reason given."""
+    def shaped(self, name: str, shape: Shape, why: str, *others: str) -> TensorType:
+        """An input that must have exactly this shape, for the reason given. In the error, that ends
+        with the shapes of the `others`."""
         x = self[name]
         if shapes.differ(x.shape, shape):
+            why = f"{why} {self._described(others)}".rstrip()
             raise mismatch(f"{name} must be {list(shape)} {why}, but is {x}")
         return x
 
     def broadcast(self, *names: str) -> Shape:
         """The shape that these inputs stretch to. Those that are absent do not count."""
-        given = {name: self[name] for name in names if name in self.inputs}
-        shape: Shape = ()
-        for x in given.values():
-            if (stretched := shapes.broadcast(shape, x.shape)) is None:
-                shown = " and ".join(f"{name} {x}" for name, x in given.items())
-                raise mismatch(
-                    f"{shown} do not broadcast: facing sizes must be equal, or one must be 1"
-                )
-            shape = stretched
+        given = [name for name in names if name in self.inputs]
+        if (shape := shapes.broadcast_all(self[name].shape for name in given)) is None:
+            rule = "facing sizes must be equal, or one must be 1"
+            raise mismatch(f"{self._described(given)} do not broadcast: {rule}")
         return shape
 
     def grad_out(self, shape: Shape) -> TensorType:
-        given = " and ".join(
-            f"{name} {self[name]}"
-            for name in self.schema.input_named
-            if name in self.inputs and name != "grad_out"
-        )
-        return self.shaped("grad_out", shape, f"like the forward result for {given}")
+        names = (n for n in self.schema.input_named if n in self.inputs and n != "grad_out")
+        return self.shaped("grad_out", shape, "like the forward result for", *names)
+
+    def refuse_float64(self, what: str) -> None:
+        if self.is_float64:
+            message = f"there is no float64 kernel for {what}. Use float32."
+            raise ServiceError("dtype_mismatch", message)
 
     def per_column(self, name: str, columns: Size) -> None:
         """Lets a run-time attribute have a number for each column, instead of just one."""
@@ -89,6 +87,9 @@ class InferenceContext(Arguments[TensorType, SparseType]):
             if sizes.differ(x.size, 1) and shapes.differ(x.shape, (count,)):
                 expected = "one number" + (f", or {count}, one per column" if count != 1 else "")
                 raise invalid_attribute(f"{attr.name} must be {expected}, but is {x}")
+
+    def _described(self, names: Sequence[str]) -> str:
+        return " and ".join(f"{name} {self[name]}" for name in names)
 
     def _check_given(self) -> None:
         for spec in self.schema.inputs:
@@ -117,7 +118,7 @@ class InferenceContext(Arguments[TensorType, SparseType]):
         if wanted is None:
             return [name for name, usual in possible.items() if usual]
         for name in wanted:
-            if name not in possible and name not in self.schema.private_outputs:
+            if name not in possible:
                 raise self._no_such_output(name, possible)
         return list(wanted)
 

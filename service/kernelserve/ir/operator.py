@@ -25,6 +25,7 @@ class Operator(Schema):
     # Adds the nodes that take its outputs' gradients to its inputs. It takes a Backward.
     vjp: Callable[[Any], Mapping[str, Any]] | None = None
     packs_sequences: bool = False  # whether a 2-D x's rows stay out of a lone call's key
+    is_random: bool = False  # then no pass folds its nodes, or merges two that are equal
 
     def output_types(
         self,
@@ -34,6 +35,8 @@ class Operator(Schema):
     ) -> Types:
         """Checks a use of the operator. `wanted` of None asks for the usual outputs."""
         ctx = InferenceContext(self, inputs, attrs, wanted)
+        if not self.has_float64:
+            ctx.refuse_float64(self.name)
         types = self.infer(ctx)
         ctx.check_runtime_attrs()
         if write := self.written(attrs):
@@ -47,7 +50,7 @@ def not_a_variable(write: Write) -> ServiceError:
 
 
 def _check_write(ctx: InferenceContext, write: Write) -> None:
-    """Whether the input is indeed a variable is checked on every call."""
+    """Checks an update's types. Each call checks that its target is indeed a variable."""
     name, (x,) = write.input, ctx.inputs[write.input]
     if not isinstance(x, TensorType):
         raise not_a_variable(write)

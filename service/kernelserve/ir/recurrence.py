@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any, Generic, NamedTuple
 
 from kernelserve.errors import ServiceError
@@ -10,12 +11,20 @@ from kernelserve.errors import ServiceError
 from . import shapes, sizes
 from .arguments import AnyArguments
 from .inference import InferenceContext, mismatch
-from .schema import Attr
+from .schema import Attr, Input, Output
 from .shapes import S, Shape
 from .sizes import Size
 
 _WIDEST = 1 << 20  # beyond this, oneDNN's 32-bit offsets could overflow
 
+SEQUENCES = Input("x", "Packed [steps, M], or padded [T, N, M]")
+optional = partial(Input, optional=True, data=False)
+H0 = optional("h0", "[N, D]; zeros if absent")
+LENGTHS = optional("lengths", "[N], the steps in each sequence", indices=True)
+HIDDEN = (
+    Output("hidden", "`h` at every step, laid out like `x`; zeros in the padding"),
+    Output("h_n", "[N, D], `h` after each sequence's last step"),
+)
 DIRECTION = (
     Attr("reverse", "flag", False, "Walk each sequence from its own last step"),
     Attr("batch_first", "flag", False, "A padded `x` is [N, T, M]"),
@@ -53,14 +62,14 @@ def check_layer(ctx: InferenceContext, gates: int) -> Recurrence[Size]:
     if lengths := ctx.get("lengths"):
         if x.rank == 2 and lengths.rank != 1:
             raise mismatch(f"lengths must be [N], a length for each sequence, but is {lengths}")
-        ctx.shaped("lengths", (layer.sequences,), f"for the sequences of x {x}")
+        ctx.shaped("lengths", (layer.sequences,), "for the sequences of", "x")
         ctx.indices("lengths")
     return layer
 
 
 def check_optional(ctx: InferenceContext, name: str, shape: Shape, form: str) -> None:
     if name in ctx.inputs:
-        ctx.shaped(name, shape, f"({form}) to match x {ctx['x']} and weight_h {ctx['weight_h']}")
+        ctx.shaped(name, shape, f"({form}) to match", "x", "weight_h")
 
 
 def _check_weights(ctx: InferenceContext, gates: int) -> None:

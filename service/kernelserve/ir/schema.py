@@ -48,7 +48,6 @@ class Output:
     optional: bool = False  # returned only when asked for
     needs: str | None = None  # exists only if this input is given and is a float tensor
     many: bool = False  # one for each entry of a list input: name_0, name_1, ...
-    private: bool = False  # kept for the gradient: only a `vjp` asks for it, and no request can
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,6 +60,7 @@ class Write:
     moments: bool = False  # it also updates the moments that the variable has for Adam
 
 
+X = Input("x", "Any tensor")
 OUT_DTYPE = Attr("out_dtype", "dtype", None, "Overrides the dtype of the results")
 
 
@@ -68,19 +68,19 @@ OUT_DTYPE = Attr("out_dtype", "dtype", None, "Overrides the dtype of the results
 class Schema:
     name: str
     doc: str
-    inputs: tuple[Input, ...]
+    inputs: tuple[Input, ...] = (X,)
     attrs: tuple[Attr, ...] = ()  # once it is made, only the public ones
-    outputs: tuple[Output, ...]  # likewise
+    outputs: tuple[Output, ...] = (Output("out", "Shaped like `x`"),)
     example: Mapping[str, Any] = field(default_factory=dict)  # a request body that runs
     private: bool = False  # only models' graphs use it, and no request can
     writes: Write | None = None
-    # What it does with integers that are asked for as integers, if it keeps them exact.
-    # One that compares or stores them is always exact.
-    integers: Literal["computes", "moves", "compares", "stores"] | None = None
+    # What it does with integers, if it can keep them exact. One that "rounds", as a quotient does,
+    # gives them only if out_dtype asks. One that compares or stores them is always exact.
+    integers: Literal["computes", "rounds", "moves", "compares", "stores"] | None = None
+    has_float64: bool = True  # otherwise that out_dtype is refused
     input_named: Mapping[str, Input] = field(init=False)
     attr_named: Mapping[str, Attr] = field(init=False)
     public_attr_named: Mapping[str, Attr] = field(init=False)
-    private_outputs: frozenset[str] = field(init=False)
     usual_outputs: frozenset[str] | None = field(init=False)  # None if they depend on the inputs
 
     def __post_init__(self) -> None:
@@ -89,9 +89,6 @@ class Schema:
         object.__setattr__(self, "input_named", {each.name: each for each in self.inputs})
         object.__setattr__(self, "attr_named", {each.name: each for each in attrs})
         object.__setattr__(self, "public_attr_named", {each.name: each for each in self.attrs})
-        private = frozenset(each.name for each in self.outputs if each.private)
-        object.__setattr__(self, "private_outputs", private)
-        object.__setattr__(self, "outputs", tuple(o for o in self.outputs if not o.private))
         usual = frozenset(each.name for each in self.outputs if not each.optional)
         depends = self.writes or any(each.needs for each in self.outputs)
         object.__setattr__(self, "usual_outputs", None if depends else usual)

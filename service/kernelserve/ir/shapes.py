@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import zip_longest
 from typing import TypeAlias, TypeVar, overload
 
@@ -30,6 +30,19 @@ def broadcast(a: Shape, b: Shape) -> Shape | None:
     return tuple(reversed(stretched))
 
 
+def broadcast_all(shapes: Iterable[Shape]) -> Shape | None:
+    result: Shape | None = ()
+    for shape in shapes:
+        result = None if result is None else broadcast(result, shape)
+    return result
+
+
+def keeps_order(shape: Shape, axes: Sequence[int]) -> bool:
+    """Whether this transpose moves only axes of size 1, and so no element."""
+    order = [axis for axis in axes if shape[axis] != 1]
+    return order == sorted(order)
+
+
 def may_stretch(shape: Shape, target: Shape) -> bool:
     """False if `shape` surely does not broadcast to `target`."""
     return len(shape) <= len(target) and not any(
@@ -39,7 +52,7 @@ def may_stretch(shape: Shape, target: Shape) -> bool:
 
 
 def differ(a: Shape, b: Shape) -> bool:
-    """Whether they surely do."""
+    """Whether the shapes surely differ."""
     return len(a) != len(b) or any(map(sizes.differ, a, b))
 
 

@@ -12,6 +12,7 @@ import operator
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from functools import reduce
 from typing import NamedTuple, TypeAlias
 
 Size: TypeAlias = "int | Symbolic"
@@ -23,17 +24,22 @@ _HEAVIEST = 200
 _serials = itertools.count()
 
 
+class NeedsSizes(Exception):
+    """A graph cannot be built for symbolic sizes. It takes a call's shapes or shape tensors."""
+
+
 class _Call(NamedTuple):
     """A function of sizes, which has to wait for their values."""
 
     function: Callable[..., int]
-    arguments: tuple[Size, ...]
+    arguments: tuple[Size, ...] | frozenset[Size]  # a set for a broadcast, which may have many
     weight: int
 
     def __str__(self) -> str:
         if self.function is operator.floordiv:
             return "({} // {})".format(*map(_grouped, self.arguments))
-        return f"{self.function.__name__.strip('_')}({', '.join(map(str, self.arguments))})"
+        order = sorted if self.function is _broadcast else list
+        return f"{self.function.__name__.strip('_')}({', '.join(order(map(str, self.arguments)))})"
 
 
 _Product: TypeAlias = tuple[str | _Call, ...]
@@ -50,7 +56,7 @@ class Symbolic:
         if isinstance(other, Symbolic) and _weight(self) * _weight(other) > _HEAVIEST:
             return unknown()
         return _sum(
-            (tuple(sorted(left + right, key=str)), a * b)
+            (tuple(sorted(left + right, key=str)) if left and right else left + right, a * b)
             for left, a in self.terms
             for right, b in _terms(other)
         )
@@ -123,9 +129,7 @@ def deferred(function: Callable[..., int], *arguments: Size) -> Size:
     """`function(*arguments)`: now if they are all known, and else when they are."""
     if all(isinstance(each, int) for each in arguments):
         return function(*arguments)
-    if (weight := 1 + sum(map(_weight, arguments))) > _HEAVIEST:
-        return unknown()
-    return Symbolic(frozenset({((_Call(function, arguments, weight),), 1)}))
+    return _as_size(_Call(function, arguments, 1 + sum(map(_weight, arguments))))
 
 
 def minimum(a: Size, b: Size, floors: Mapping[str, int] = {}) -> Size:
@@ -164,22 +168,31 @@ def broadcast(a: Size, b: Size) -> Size | None:
     if a == b or 1 in (a, b):
         return b if a == 1 else a
     if isinstance(a, int) or isinstance(b, int):
-        return None if type(a) is type(b) else a if isinstance(a, int) else b
+        return b if isinstance(a, Symbolic) else a if isinstance(b, Symbolic) else None
     for whole, part in (a, b), (b, a):
         if cap(part, whole) not in (None, 0):  # a table is taken not to be empty
             return whole
-    operands = {each for size in (a, b) for each in stretched(size)}
-    return deferred(_broadcast, *sorted(operands, key=str))
+    return _joined(a, b)
+
+
+def _joined(a: Size, b: Size) -> Size:
+    """The broadcast of two sizes, in a time that follows the one with fewer operands."""
+    if len(stretched(a)) < len(stretched(b)):
+        a, b = b, a
+    if not (added := stretched(b) - stretched(a)):
+        return a
+    weight = _weight(a) + (len(stretched(a)) == 1) + sum(map(_weight, added))
+    return _as_size(_Call(_broadcast, stretched(a) | added, weight))
 
 
 def _broadcast(*sizes: int) -> int:
-    return next((size for size in sizes if size != 1), 1)
+    return max((size for size in sizes if size != 1), default=1)
 
 
-def stretched(size: Size) -> tuple[Size, ...]:
+def stretched(size: Size) -> frozenset[Size]:
     """The sizes that were broadcast to give this one."""
     call = _as_call(size)
-    return call.arguments if call and call.function is _broadcast else (size,)
+    return frozenset(call.arguments if call and call.function is _broadcast else [size])
 
 
 def differ(a: Size, b: Size) -> bool:
@@ -187,12 +200,12 @@ def differ(a: Size, b: Size) -> bool:
 
 
 def exceeds(size: Size, limit: int) -> bool:
-    """Whether it surely does."""
+    """Whether the size surely exceeds the limit."""
     return isinstance(size, int) and size > limit
 
 
 def is_natural(size: Size, floors: Mapping[str, int] = {}) -> bool:
-    """Whether it surely is not negative, as no named size is. Some may have higher `floors`."""
+    """Whether the size surely is not negative. No name is, and some have higher `floors`."""
     return _least(size, floors) >= 0
 
 
@@ -214,7 +227,7 @@ def _least_factor(factor: str | _Call, floors: Mapping[str, int]) -> float:
         return floors.get(factor, 0)
     function, arguments, _ = factor
     bounds = [_least(each, floors) for each in arguments]
-    if function is operator.floordiv and isinstance(by := arguments[1], int) and by > 0:
+    if function is operator.floordiv and isinstance(by := list(arguments)[1], int) and by > 0:
         return bounds[0] // by if bounds[0] > -math.inf else -math.inf
     if function is min or function is max:
         return max(bounds) if function is max else min(bounds)
@@ -223,12 +236,12 @@ def _least_factor(factor: str | _Call, floors: Mapping[str, int]) -> float:
 
 
 def is_simple(size: Size) -> bool:
-    """Whether arithmetic on it is still quick, and far from overflowing."""
+    """Whether arithmetic on the size is still quick, and far from overflowing."""
     return _weight(size) <= _HEAVIEST and all(abs(n) < 1 << 31 for _, n in _terms(size))
 
 
 def can_evaluate(size: Size) -> bool:
-    """Whether no part of it is `unknown`."""
+    """Whether no part of the size is `unknown`."""
     return isinstance(size, int) or all(
         not each.startswith("?")
         if isinstance(each, str)
@@ -238,10 +251,25 @@ def can_evaluate(size: Size) -> bool:
     )
 
 
+def names_in(size: Size) -> set[str]:
+    names = set()
+    for factors, _ in _terms(size):
+        for each in factors:
+            if isinstance(each, str):
+                names.add(each)
+            else:
+                names.update(*map(names_in, each.arguments))
+    return names
+
+
+def names_among(entries: Iterable[object]) -> set[str]:
+    return {name for each in entries if isinstance(each, Symbolic) for name in names_in(each)}
+
+
 def total(sizes: Iterable[Size]) -> Size:
     """As `sum`, but in linear time."""
     sizes = list(sizes)
-    if all(type(size) is int for size in sizes):
+    if Symbolic not in map(type, sizes):
         return sum(sizes)
     return _sum(term for size in sizes for term in _terms(size))
 
@@ -277,6 +305,8 @@ def substitute(size: Size, values: Mapping[str, Size]) -> Size:
             return arguments[1] and arguments[0] // arguments[1]
         if each.function is min or each.function is max:
             return (minimum if each.function is min else maximum)(arguments[0], arguments[1])
+        if each.function is _broadcast and not all(isinstance(n, int) for n in arguments):
+            return reduce(_joined, arguments)
         return deferred(each.function, *arguments)
 
     return total(n * product(map(factor, factors)) for factors, n in _terms(size))
@@ -291,6 +321,10 @@ def _as_factor(size: Size) -> str | _Call | None:
         case [((factor,), 1)]:
             return factor
     return None
+
+
+def _as_size(call: _Call) -> Size:
+    return unknown() if call.weight > _HEAVIEST else Symbolic(frozenset({((call,), 1)}))
 
 
 def _as_call(size: Size) -> _Call | None:
@@ -314,7 +348,7 @@ def _sum(terms: Iterable[tuple[_Product, int]]) -> Size:
 
 
 def _exact_quotient(dividend: Size, divisor: Symbolic) -> Size | None:
-    """By long division, if that leaves nothing. It is how a reshape's -1 is found."""
+    """The quotient by long division, if that leaves nothing. It is how a reshape's -1 is found."""
 
     def leading(size: Size) -> tuple[_Product, int]:
         return max(_terms(size), key=lambda term: (len(term[0]), list(map(str, term[0]))))

@@ -43,7 +43,7 @@ class SparseType:
 
     @property
     def shape(self) -> Shape:
-        """Of the dense tensor that the rows are part of."""
+        """The shape of the dense tensor that the rows are part of."""
         return (self.height, *self.values.shape[1:])
 
     def __str__(self) -> str:

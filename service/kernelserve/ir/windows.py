@@ -51,7 +51,7 @@ class Images(NamedTuple, Generic[S]):
 
 
 class Axis(NamedTuple):
-    """How a window slides along one spatial dimension, as native/loops/window_loops.h has it."""
+    """How a window slides along one spatial dimension, as microkernels/windows_table.h has it."""
 
     size: Any  # these three may be symbolic until a plan is built
     out: Any

@@ -4,19 +4,22 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Sequence
-from dataclasses import replace
 from functools import partial
 from itertools import groupby
 from typing import NamedTuple, overload
 
 from kernelserve import _native
-from kernelserve.ir.shapes import Concrete, padded, strides_of
+from kernelserve.ir.formula import apply, of
+from kernelserve.ir.shapes import Concrete, keeps_order, padded, strides_of
 from kernelserve.wire import FLOAT_DTYPES, ITEM_SIZES
 
 from .builder import PlanBuilder
 from .cost import ELEMENT_WORK, ROW_WORK
-from .formula import Expression, apply, evaluate, of
+from .formula import Expression, evaluate, exact_dtype
 from .slots import Slot
+
+# A kernel cannot pause within a row that it takes whole, so a longer one is computed in steps.
+LONG_ROW = 1 << 21
 
 
 class Placement(NamedTuple):
@@ -75,8 +78,7 @@ def broadcast(builder: PlanBuilder, x: Slot, dtype: str, shape: Concrete) -> Slo
 
 def transpose(builder: PlanBuilder, x: Slot, axes: Sequence[int]) -> Slot:
     shape = tuple(x.shape[axis] for axis in axes)
-    moved = [axis for axis in axes if x.shape[axis] != 1]
-    if moved == sorted(moved):
+    if keeps_order(x.shape, axes):
         return x.view(shape)
     strides = strides_of(x.shape)
     place = Placement(shape, 0, tuple(strides[axis] for axis in axes), 0, strides_of(shape))
@@ -115,39 +117,38 @@ def where(
 ) -> Slot:
     """As numpy.where, of `x` and `y` cast to `dtype`. No element loses a digit."""
     x, y = cast(builder, x, dtype), cast(builder, y, dtype)
-    if dtype == "float64":  # moved as bits, since formulas would round it
-        bits = where(
-            builder, condition, replace(x, dtype="int64"), replace(y, dtype="int64"), shape, "int64"
-        )
-        return replace(bits, dtype=dtype)
     chosen = apply("where", cast(builder, condition, "bool"), x, y)
     return evaluate(builder, chosen, shape, dtype, exact=dtype not in FLOAT_DTYPES)
 
 
 def sum_axes(builder: PlanBuilder, x: Slot, axes: Collection[int], *, exact: bool = False) -> Slot:
-    """Sums in float32, or if `exact` in int64, and leaves the summed dimensions as 1.
+    """Sums in float32, or if `exact` in int64 or float64, and leaves the summed dimensions as 1.
 
     A lone element is left in its own dtype. An exact sum that does not fit saturates.
     """
     shape = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
-    if x.size == 0:
-        return evaluate(builder, 0, shape, "int64" if exact else "float32")
-    if exact and x.dtype == "int64":
+    if exact and x.dtype == "int64" and x.size:
         return _wide_sum(builder, x, axes).view(shape)
     # No tensor holds enough of the narrower integers to wrap.
-    return _reduce(builder, "wrapping_add" if exact else "add", x, axes, exact).view(shape)
+    function = "wrapping_add" if _arithmetic(x, exact) == "int64" else "add"
+    return reduce_axes(builder, function, x, axes, exact=exact)
 
 
 def reduce_axes(
     builder: PlanBuilder, function: str, x: Slot, axes: Collection[int], *, exact: bool = False
 ) -> Slot:
-    """As sum_axes, by maximum, minimum or multiply, or if `exact` also by wrapping_add or
+    """As sum_axes, by maximum, minimum or multiply, or exact integers also by wrapping_add or
     wrapping_multiply. NaN passes on, and nothing at all gives the function's identity."""
     shape = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
     if x.size == 0:
-        identity = _identity(function, x.dtype, exact)
-        return evaluate(builder, identity, shape, "int64" if exact else "float32", exact=exact)
+        dtype = _arithmetic(x, exact)
+        identity = _identity(function, x.dtype, dtype == "int64")
+        return evaluate(builder, identity, shape, dtype, exact=dtype == "int64")
     return _reduce(builder, function, x, axes, exact).view(shape)
+
+
+def _arithmetic(x: Slot, exact: bool) -> str:
+    return exact_dtype(x) if exact else "float32"
 
 
 def _identity(function: str, dtype: str, exact: bool) -> float:
@@ -155,7 +156,7 @@ def _identity(function: str, dtype: str, exact: bool) -> float:
     low, high = (-(2**63), 2**63 - 1) if exact else (-math.inf, math.inf)
     if dtype == "bool":
         low, high = 0, 1
-    return {"maximum": low, "minimum": high, "wrapping_add": 0}.get(function, 1)
+    return {"maximum": low, "minimum": high, "add": 0, "wrapping_add": 0}.get(function, 1)
 
 
 def arg_extreme(
@@ -167,7 +168,9 @@ def arg_extreme(
     shape = (*x.shape[:axis], 1, *x.shape[axis + 1 :])
     if x.size == 0 or x.shape == shape:
         return evaluate(builder, 0, shape, "int64")
-    extremes = _reduce(builder, function, x, [axis], x.dtype not in FLOAT_DTYPES)
+    extremes = _reduce(
+        builder, function, x, [axis], x.dtype == "float64" or x.dtype not in FLOAT_DTYPES
+    )
     out = builder.new("int64", shape)
     build = partial(_native.find, *around(x, axis), x.dtype, last)
     work = (x.size + 8 * out.size) * 8 * ELEMENT_WORK + math.prod(shape[:axis]) * ROW_WORK
@@ -176,10 +179,16 @@ def arg_extreme(
 
 
 def cumsum(
-    builder: PlanBuilder, x: Slot, axis: int, *, exclusive: bool = False, reverse: bool = False
+    builder: PlanBuilder,
+    x: Slot,
+    axis: int,
+    *,
+    exact: bool = False,
+    exclusive: bool = False,
+    reverse: bool = False,
 ) -> Slot:
-    """Running sums: float32 of floats, and of anything else int64, which wraps."""
-    x = cast(builder, x, "float32" if x.dtype in FLOAT_DTYPES else "int64")
+    """Running sums: of floats float32, or float64 if `exact`, and else int64, which wraps."""
+    x = cast(builder, x, _arithmetic(x, exact or x.dtype not in FLOAT_DTYPES))
     out = builder.new(x.dtype, x.shape)
     if out.size:
         build = partial(_native.cumsum, *around(x, axis), x.dtype, exclusive, reverse)
@@ -214,8 +223,8 @@ def _reduce(
     builder: PlanBuilder, function: str, x: Slot, axes: Collection[int], exact: bool
 ) -> Slot:
     for outer, size, inner in _runs(x, axes):
-        out = builder.new("int64" if exact else "float32", (outer * inner,))
-        build = partial(_native.reduce, function, outer, size, inner, x.dtype, exact)
+        out = builder.new(_arithmetic(x, exact), (outer * inner,))
+        build = partial(_native.reduce, function, outer, size, inner, x.dtype, out.dtype)
         work = x.size * ELEMENT_WORK * (4 if exact else 1) + outer * 2 * ROW_WORK
         partial_sums = x.size // 64 * ITEM_SIZES[out.dtype]
         builder.emit(build, [x], [out], work=work, scratch_bytes=partial_sums)
@@ -247,7 +256,7 @@ def sum_to(
     axes = [axis for axis, size in enumerate(padded(target, len(shape))) if size != shape[axis]]
     if not axes:
         return evaluate(builder, value, shape, dtype).view(target)
-    plain = of(value).plain
-    full = plain if plain and plain.shape == shape else evaluate(builder, value, shape, "float32")
-    total = sum_axes(builder, full, axes)
+    plain, wide = of(value).plain, "float64" if dtype == "float64" else "float32"
+    full = plain if plain and plain.shape == shape else evaluate(builder, value, shape, wide)
+    total = sum_axes(builder, full, axes, exact=wide == "float64")
     return evaluate(builder, total, total.shape, dtype).view(target)

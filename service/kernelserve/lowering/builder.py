@@ -1,8 +1,7 @@
-"""Collects the kernels that operators emit, counts their cost, and makes an executable of them."""
+"""Collects the kernels that operators emit, with their slots and their cost."""
 
 from __future__ import annotations
 
-import struct
 from collections.abc import Hashable, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
@@ -13,38 +12,43 @@ from kernelserve.ir import sizes
 from kernelserve.ir.sizes import Size
 from kernelserve.wire import ITEM_SIZES
 
-from .cost import ELEMENT_WORK, Cost, Limits
+from .cost import ELEMENT_WORK, Limits
+from .plan import Sizing
 from .slots import Slot
+from .tracing import identity, value_of
 
 _ABSENT = -1
-_LAUNCH_BYTES = 1024
-# Merged calls take launches up to this long, about 100 µs, on a thread each.
-_LIGHT_WORK = 1e7
 
 
 class _Launch(NamedTuple):
-    kernel: _native.Kernel
+    kernel: int
     inputs: list[int]
     outputs: list[int]
-    scratch_bytes: int
     step: int
-    is_light: bool
+    work: Size
+    scratch_bytes: int
 
 
 class PlanBuilder:
-    """`rows` gives the ragged feeds' rows in the call that is being planned."""
+    """`rows` gives the ragged feeds' rows in the call that is being planned. If `is_traced`, sizes
+    may be traced ones."""
 
-    def __init__(self, limits: Limits, rows: Mapping[str, int]) -> None:
-        self.numbers: dict[bytes, Slot] = {}
+    def __init__(self, limits: Limits, rows: Mapping[str, int], *, is_traced: bool = False) -> None:
         self._limits = limits
         self._rows = rows
+        self._is_traced = is_traced
         self._slots: list[Slot] = []  # by index. Those from a part keep the index they had there.
         self._feed_count = 0
+        self._numbers: dict[Hashable, tuple[float, Slot]] = {}
         self._launches: list[_Launch] = []
-        self._kernels: dict[Hashable, _native.Kernel] = {}
-        self._work: list[Size] = []
+        # Each distinct kernel's place among the plan's, and the call that makes it.
+        self._kernels: dict[Hashable, tuple[int, partial[_native.Kernel]]] = {}
         self._work_so_far = 0
         self._held: list[Size] = []  # bytes that are taken to last the whole run
+
+    def key(self, value: Hashable) -> Hashable:
+        """For a dictionary, since hashing a traced size would pin it."""
+        return identity(value) if self._is_traced else value
 
     def feed(self, like: Slot) -> Slot:
         """An input. All of them come before anything else."""
@@ -59,17 +63,13 @@ class PlanBuilder:
         """A tensor for a kernel to write. An empty one needs no kernel."""
         self._limits.check_shape(shape)
         slot = self._add(Slot(dtype, tuple(shape), len(self._slots), rows))
-        if slot.nbytes > self._limits.memory:
+        if value_of(slot.nbytes) > self._limits.memory:
             raise ServiceError(
                 "too_large",
                 f"a {dtype} result of shape {slot} takes {slot.nbytes:,} bytes, "
                 f"and max_request_bytes is {self._limits.memory:,}",
             )
         return slot
-
-    def number(self, value: float) -> Slot:
-        """A float32 input that the plan supplies itself."""
-        return self._number(struct.pack("<f", value))
 
     def emit(
         self,
@@ -84,14 +84,12 @@ class PlanBuilder:
         """Launches a kernel. `work` comes on top of writing the outputs, and the bytes on top of
         what the kernel itself reports."""
         work += sum(slot.elements * _writing_work(slot.dtype) for slot in outputs if slot)
-        self._count([work], sizes.evaluate(work, self._rows), [held_bytes])
-        key = (build.func, build.args, tuple(build.keywords.values()))
-        kernel = self._kernels.get(key) or self._kernels.setdefault(key, build())
-        scratch_bytes += kernel.scratch_bytes
+        self._count(value_of(sizes.evaluate(work, self._rows)), [held_bytes] if held_bytes else [])
+        key = self.key((build.func, build.args, tuple(build.keywords.values())))
+        kernel, _ = self._kernels.setdefault(key, (len(self._kernels), build))
         step = self._launches[-1].step if self._launches else 0
-        is_light = isinstance(work, int) and work <= _LIGHT_WORK
         self._launches.append(
-            _Launch(kernel, _indices(inputs), _indices(outputs), scratch_bytes, step, is_light)
+            _Launch(kernel, _indices(inputs), _indices(outputs), step, work, scratch_bytes)
         )
 
     def owned(self, slot: Slot) -> Slot:
@@ -104,108 +102,76 @@ class PlanBuilder:
 
     def part(self) -> PlanBuilder:
         """A builder for one node, whose kernels can then be included any number of times."""
-        part = PlanBuilder(self._limits, self._rows)
+        part = PlanBuilder(self._limits, self._rows, is_traced=self._is_traced)
         part._kernels = self._kernels
         return part
 
     def include(self, part: PlanBuilder, feeds: Sequence[Slot], step: int) -> list[int]:
         """Launches the part's kernels on `feeds`. Returns the index here of each slot there."""
-        self._count(part._work, part._work_so_far, part._held)
-        numbers = {slot.index: data for data, slot in part.numbers.items()}
+        self._count(part._work_so_far, part._held)
+        numbers = {slot.index: number for number, slot in part._numbers.values()}
         place = [slot.index for slot in feeds]
         for slot in part._slots[len(feeds) :]:
             if slot.index in numbers:
-                place.append(self._number(numbers[slot.index]).index)
+                place.append(self.number(numbers[slot.index]).index)
             else:
                 place.append(len(self._slots))
                 self._slots.append(slot)
         place.append(_ABSENT)  # which is where an index of -1 leads
-        for kernel, reads, writes, scratch_bytes, _, is_light in part._launches:
+        for kernel, reads, writes, _, work, scratch_bytes in part._launches:
             reads, writes = [place[each] for each in reads], [place[each] for each in writes]
-            self._launches.append(_Launch(kernel, reads, writes, scratch_bytes, step, is_light))
+            self._launches.append(_Launch(kernel, reads, writes, step, work, scratch_bytes))
         return place
-
-    def cost(self, outputs: Sequence[Slot]) -> Cost:
-        """Ragged tensors are taken to be all alive at once: their peak moves with the call."""
-        given, ragged, fixed = set(self._given()), [], [0] * (len(self._slots) + 1)
-        for index, slot in enumerate(self._slots):
-            if index in given:
-                continue
-            if slot.ragged:
-                ragged.append(slot.elements * ITEM_SIZES[slot.dtype])
-            else:
-                fixed[index] = slot.nbytes
-        memory = sizes.total([self._peak_memory(fixed, outputs), *ragged, *self._held])
-        cost = Cost(memory, sizes.total(self._work))
-        self._limits.check(*(sizes.evaluate(each, self._rows) for each in cost))
-        return cost
 
     def finish(
         self,
         outputs: Sequence[Slot],
-        steps: int,
-        folds: Mapping[int, tuple[list[int], bytes]],
-    ) -> _native.Executable:
-        """Its inputs are the feeds and then the numbers. `folds` gives, for the index of each
+        steps: int = 1,
+        folds: Mapping[int, tuple[list[int], bytes]] = {},
+    ) -> Sizing:
+        """The inputs are the feeds and then the numbers. `folds` gives, for the index of each
         folded slot, the feeds that it comes from and the digest of how."""
-        given = self._given()
-        made = sorted(set(range(len(self._slots))) - set(given))
-        place = {index: new for new, index in enumerate(given + made)} | {_ABSENT: _ABSENT}
-        inputs = (self._slots[index] for index in given)
-        return _native.Executable(
-            [(-1 if slot.ragged else slot.nbytes, ITEM_SIZES[slot.dtype]) for slot in inputs],
+        given = [*range(self._feed_count), *(slot.index for _, slot in self._numbers.values())]
+        order = given + sorted(set(range(len(self._slots))) - set(given))
+        place = {index: new for new, index in enumerate(order)} | {_ABSENT: _ABSENT}
+        slots = [self._slots[index] for index in order]
+        dataflow = _native.Dataflow(
+            [ITEM_SIZES[slot.dtype] for slot in slots[: len(given)]],
             [
-                (kernel, [place[at] for at in reads], [place[at] for at in writes], step, is_light)
-                for kernel, reads, writes, _, step, is_light in self._launches
+                (kernel, [place[at] for at in reads], [place[at] for at in writes], step)
+                for kernel, reads, writes, step, _, _ in self._launches
             ],
             [place[slot.index] for slot in outputs],
             steps,
             [(place[index], sources, digest) for index, (sources, digest) in folds.items()],
         )
-
-    @property
-    def held_bytes(self) -> int:
-        """Roughly what the plan keeps in memory. Primitives that it shares are counted in full."""
-        kernels = sum(kernel.held_bytes for kernel in self._kernels.values())
-        return kernels + _LAUNCH_BYTES * (len(self._launches) + len(self._slots))
+        # Ragged tensors are taken to be all alive at once: their peak moves with the call.
+        ragged = (s.elements * ITEM_SIZES[s.dtype] for s in slots[len(given) :] if s.ragged)
+        return Sizing(
+            dataflow,
+            kernels=[build for _, build in self._kernels.values()],
+            numbers=[number for number, _ in self._numbers.values()],
+            slot_bytes=[-1 if slot.ragged else slot.nbytes for slot in slots],
+            work=[launch.work for launch in self._launches],
+            scratch_bytes=[launch.scratch_bytes for launch in self._launches],
+            held_bytes=[*ragged, *self._held],
+        )
 
     def _add(self, slot: Slot) -> Slot:
         self._slots.append(slot)
         return slot
 
-    def _number(self, data: bytes) -> Slot:
-        if data not in self.numbers:
-            self.numbers[data] = self._add(Slot("float32", (), len(self._slots)))
-        return self.numbers[data]
+    def number(self, number: float) -> Slot:
+        """A float32 input that the plan supplies itself."""
+        key = repr(number) if isinstance(number, float) else self.key(number)  # -0.0 is not 0.0
+        if key not in self._numbers:
+            self._numbers[key] = number, self._add(Slot("float32", (), len(self._slots)))
+        return self._numbers[key][1]
 
-    def _count(self, work: Sequence[Size], work_now: int, held: Sequence[Size]) -> None:
-        self._work += work
+    def _count(self, work_now: int, held: Sequence[Size]) -> None:
         self._held += held
         self._work_so_far += work_now
         self._limits.check(0, self._work_so_far)
-
-    def _given(self) -> list[int]:
-        return [*range(self._feed_count), *(slot.index for slot in self.numbers.values())]
-
-    def _peak_memory(self, nbytes: Sequence[int], outputs: Sequence[Slot]) -> int:
-        """Walks back through the launches; a slot is alive from its own until its last use.
-
-        `nbytes` has an entry for each slot, and a last one of 0 for those that are absent.
-        """
-        alive = {slot.index for slot in outputs}
-        for launch in self._launches:
-            if launch.outputs == [_ABSENT]:  # an update, whose inputs are held until the commit
-                alive.update(launch.inputs)
-        peak = total = sum(nbytes[index] for index in alive)
-        for launch in reversed(self._launches):
-            for index in {*launch.inputs, *launch.outputs} - alive:
-                alive.add(index)
-                total += nbytes[index]
-            peak = max(peak, total + launch.scratch_bytes)
-            for index in alive.intersection(launch.outputs):
-                alive.remove(index)
-                total -= nbytes[index]
-        return peak
 
 
 def _writing_work(dtype: str) -> int:

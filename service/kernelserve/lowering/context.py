@@ -50,10 +50,14 @@ class LoweringContext(Arguments[Slot, SparseSlots]):
         """An optional input as float32."""
         return blocks.cast(self.builder, self.get(name), "float32")
 
+    def operand(self, name: str) -> Slot:
+        """An input, as float64 if the operator computes in that."""
+        return blocks.cast(self.builder, self[name], "float64") if self.is_float64 else self[name]
+
     def indices(self, name: str) -> Slot:
         return blocks.cast(self.builder, self[name], "int64")
 
-    def runtime(self, name: str, dtype: str = "float32") -> Slot | None:
+    def runtime(self, name: str, dtype: str | None = None) -> Slot | None:
         """A run-time attribute, of rank 0 if it is one number. None if it is not given."""
-        x = self.get(name)
+        x, dtype = self.get(name), dtype or ("float64" if self.is_float64 else "float32")
         return x and blocks.cast(self.builder, x.view(() if x.size == 1 else x.shape), dtype)

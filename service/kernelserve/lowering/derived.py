@@ -43,14 +43,8 @@ def gradient_of(
         infer=infer or partial(_infer, forward),
         lower=lower,
         example=example,
+        has_float64=forward.has_float64,
     )
-
-
-def from_rule(
-    forward: Operator, out_shape: tuple[int, ...], operators: Mapping[str, Operator]
-) -> Operator:
-    """The `_grad` operator that runs the nodes of `forward`'s rule as one step."""
-    return gradient_of(forward, out_shape, partial(_lower, forward, operators))
 
 
 def _gradients(
@@ -75,7 +69,8 @@ def _infer(forward: Operator, ctx: InferenceContext) -> Types:
     }
 
 
-def _lower(forward: Operator, operators: Mapping[str, Operator], ctx: LoweringContext) -> None:
+def lower_rule(forward: Operator, operators: Mapping[str, Operator], ctx: LoweringContext) -> None:
+    """Lowers a `_grad` operator as the nodes of `forward`'s rule, in one step."""
     inputs = {
         role: tuple(Value(role, each.type) for each in entries)
         for role, entries in ctx.inputs.items()
@@ -86,7 +81,8 @@ def _lower(forward: Operator, operators: Mapping[str, Operator], ctx: LoweringCo
         for value, slot in zip(values, ctx.inputs[role], strict=True)
     }
     names = {inputs[role][index]: name for name, role, index in _gradients(forward, ctx)}
-    (grad,), attrs = inputs.pop("grad_out"), {**ctx.attrs, "out_dtype": "float32"}
+    (grad,) = inputs.pop("grad_out")
+    attrs = {**ctx.attrs, "out_dtype": "float64" if ctx.is_float64 else "float32"}
     node = Graph().add(forward, inputs, attrs, {"out": "out"}, forward.name)
     wanted = {value: ctx.types[name].dtype for value, name in names.items()}
     backward = Backward(Graph(), operators, node, {"out": grad}, wanted, has_forward=False)

@@ -1,13 +1,15 @@
-"""Elementwise formulas, written with Python's operators and run as one fused kernel."""
+"""Lowers an elementwise formula to one fused kernel."""
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Sequence
+import struct
+from collections.abc import Sequence
 from functools import partial
-from operator import attrgetter
 from typing import Any, TypeAlias
 
 from kernelserve import _native
+from kernelserve.ir.formula import Code, Formula, apply, encode, of
+from kernelserve.wire import FLOAT_DTYPES
 
 from .builder import PlanBuilder
 from .cost import ELEMENT_WORK
@@ -17,59 +19,21 @@ Expression: TypeAlias = "Formula | Slot | float"
 
 # How many additions these take as long as.
 _SLOW = {"fmod": 512, "mod": 512, "pow": 128, "sin": 16, "cos": 16, "truncating_divide": 32}
-
-
-class Formula:
-    """Operands, and names of functions (native/loops/functions.h) that apply to all before them.
-
-    Formulas nest by reference, so one that is used twice is stored and computed once.
-    """
-
-    __slots__ = ("depth", "terms")
-
-    def __init__(self, terms: tuple[Expression | str, ...]) -> None:
-        self.terms = terms
-        self.depth: int = 1 + max([part.depth for part in self.parts()], default=0)
-
-    def parts(self) -> list[Formula]:
-        return [term for term in self.terms if isinstance(term, Formula)]
-
-    def __add__(self, other: Expression) -> Formula:
-        return apply("add", self, other)
-
-    def __sub__(self, other: Expression) -> Formula:
-        return apply("subtract", self, other)
-
-    def __mul__(self, other: Expression) -> Formula:
-        return apply("multiply", self, other)
-
-    def __truediv__(self, other: Expression) -> Formula:
-        return apply("divide", self, other)
-
-    def __neg__(self) -> Formula:
-        return self * -1
-
-    @property
-    def plain(self) -> Slot | None:
-        """The tensor, if the formula is nothing more."""
-        only = self.terms[0]
-        return only if len(self.terms) == 1 and isinstance(only, Slot) else None
-
-
-def of(operand: Expression) -> Formula:
-    return operand if isinstance(operand, Formula) else Formula((operand,))
-
-
-def apply(function: str | None, *operands: Expression) -> Formula:
-    """`function` of the operands; None leaves a single operand as it is."""
-    if function is None:
-        return of(*operands)
-    return Formula((*operands, function))
+# In float64 these call the C library for each element, as their slopes do.
+_SLOW_IN_FLOAT64 = (
+    *("exp", "log", "erf", "sin", "cos"),
+    *("tanh", "sigmoid", "swish", "softplus", "gelu"),
+)
 
 
 def wrapped(value: Expression, dtype: str) -> Formula:
     """An exact value brought into an integer `dtype`'s range as ndarray.astype does it."""
     return apply(None if dtype == "int64" else f"wrap_{dtype}", value)
+
+
+def exact_dtype(*operands: Slot) -> str:
+    """The dtype that exact arithmetic on them is done in."""
+    return "float64" if any(each.dtype in FLOAT_DTYPES for each in operands) else "int64"
 
 
 def evaluate(
@@ -80,86 +44,67 @@ def evaluate(
     *,
     exact: bool = False,
 ) -> Slot:
-    """Computes `value` broadcast to `shape`, in float32, and rounds it once to `dtype`.
+    """Computes `value` broadcast to `shape`, and rounds it once to `dtype`.
 
-    If `exact`, the operands are integers or bools, and it is computed in int64. There, as in any
-    store to an integer, what does not fit saturates.
+    It is computed in float32, or for a float64 result in that. If `exact`, it is computed in 64
+    bits whatever the result: in float64 if a tensor in it is floats, and else in int64. There, as
+    in any store to an integer, what does not fit saturates.
     """
     formula = of(value)
-    if (plain := formula.plain) and (plain.shape, plain.dtype) == (tuple(shape), dtype):
+    plain: Slot | None = formula.plain
+    if plain and (plain.shape, plain.dtype) == (tuple(shape), dtype):
         return plain
     out = builder.new(dtype, shape)
     if out.size == 0:
         return out
 
-    code = _Code(builder, formula, exact)
-    inputs, integers, instructions = list(code.inputs), tuple(code.integers), code.numbered()
+    xs, code = encode(formula)
+    arithmetic = exact_dtype(*xs) if exact else "float64" if dtype == "float64" else "float32"
+    leaves, instructions = _numbered(builder, xs, code, arithmetic)
+    inputs = [each for each in leaves if isinstance(each, Slot)]
+    literals = tuple(leaves[len(inputs) :])
     dtypes = tuple(slot.dtype for slot in inputs)
     shapes = tuple((1,) * (out.rank - slot.rank) + slot.shape for slot in inputs)
-    build = partial(_native.map, instructions, integers, exact, dtypes, shapes, out.shape, dtype)
-    passes = (1 + sum(len(operands) for _, operands in instructions)) * (8 if exact else 1)
+    build = partial(
+        _native.map, instructions, literals, arithmetic, dtypes, shapes, out.shape, dtype
+    )
+    passes = 1 + sum(len(operands) for _, operands in instructions)
+    passes *= 1 if arithmetic == "float32" else 8
     passes += sum(_SLOW.get(function, 0) for function, _ in instructions)
+    if arithmetic == "float64":
+        passes += 128 * sum(name.startswith(_SLOW_IN_FLOAT64) for name, _ in instructions)
     builder.emit(build, inputs, [out], work=out.size * passes * ELEMENT_WORK // 2)
     return out
 
 
-# Which of the code's three tables a value is in, and where.
-_Value: TypeAlias = tuple[int, int]
-_INPUT, _INTEGER, _RESULT = range(3)
+def _numbered(
+    builder: PlanBuilder, xs: Sequence[Slot], code: Code, arithmetic: str
+) -> tuple[list[Any], tuple[Any, ...]]:
+    """A formula as the kernel takes it: its inputs, literals and instructions in one numbering,
+    with each distinct value once."""
+    numbers = {
+        at: _number(builder, operands[0], arithmetic)
+        for at, (function, *operands) in enumerate(code)
+        if function == "number"
+    }
+    leaves = {builder.key(each): each for each in (*xs, *numbers.values())}
+    places = {key: place for place, key in enumerate(leaves)}
+    moved = list(range(len(xs)))  # for each place in `code`, the kernel's
+    for at, (function, *operands) in enumerate(code):
+        if at in numbers:
+            moved.append(places[builder.key(numbers[at])])
+        elif function != "identity":  # which is a whole formula, and needs no instruction
+            instruction = function, tuple(moved[each] for each in operands)
+            moved.append(places.setdefault(instruction, len(places)))
+    return list(leaves.values()), tuple(places)[len(leaves) :]
 
 
-class _Code:
-    """A formula as the kernel takes it, with each distinct value once."""
-
-    def __init__(self, builder: PlanBuilder, formula: Formula, exact: bool) -> None:
-        self.inputs: dict[Slot, int] = {}
-        self.integers: dict[int, int] = {}
-        self._instructions: dict[tuple[str, tuple[_Value, ...]], int] = {}
-        self._builder, self._exact = builder, exact
-        self._compiled: dict[Formula, _Value] = {}
-        for part in _parts_first(formula):
-            values: list[_Value] = []
-            for term in part.terms:
-                if isinstance(term, str):
-                    values = [(_RESULT, _number(self._instructions, (term, tuple(values))))]
-                else:
-                    values.append(self._operand(term))
-            (self._compiled[part],) = values
-
-    def numbered(self) -> tuple[tuple[str, tuple[int, ...]], ...]:
-        """The instructions, with the three tables laid end to end."""
-        starts = (0, len(self.inputs), len(self.inputs) + len(self.integers))
-        return tuple(
-            (function, tuple(starts[table] + index for table, index in operands))
-            for function, operands in self._instructions
-        )
-
-    def _operand(self, term: Expression) -> _Value:
-        if isinstance(term, Formula):
-            return self._compiled[term]
-        if isinstance(term, Slot):
-            return _INPUT, _number(self.inputs, term)
-        if not self._exact:
-            return _INPUT, _number(self.inputs, self._builder.number(term))
-        if not -(2**63) <= term < 2**63 or term != int(term):
-            raise ValueError(f"an exact formula takes only numbers that fit int64, not {term}")
-        return _INTEGER, _number(self.integers, int(term))
-
-
-def _number(table: dict[Any, int], entry: Hashable) -> int:
-    return table.setdefault(entry, len(table))
-
-
-def _parts_first(formula: Formula) -> Iterator[Formula]:
-    """Each nested formula once, after its parts, and without recursion, since chains are long.
-
-    The deepest part goes first, so that few finished values wait for it.
-    """
-    done: set[Formula] = set()
-    pending = [formula]
-    while pending:
-        if waiting := [part for part in pending[-1].parts() if part not in done]:
-            pending += sorted(waiting, key=attrgetter("depth"))
-        elif (ready := pending.pop()) not in done:
-            done.add(ready)
-            yield ready
+def _number(builder: PlanBuilder, number: float, arithmetic: str) -> Slot | int:
+    """In float32 it is an input. Otherwise it is a literal: an int64, or a float64's bits."""
+    if arithmetic == "float32":
+        return builder.number(number)
+    if arithmetic == "float64":
+        return int(*struct.unpack("q", struct.pack("d", number)))
+    if not -(2**63) <= number < 2**63 or number % 1:
+        raise ValueError(f"an exact formula takes only numbers that fit int64, not {number}")
+    return number if isinstance(number, int) else int(number)

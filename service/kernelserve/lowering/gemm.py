@@ -1,4 +1,4 @@
-"""Emits matrix products, for operators that have already checked their shapes."""
+"""Emits matmuls, for operators that have already checked their shapes."""
 
 from __future__ import annotations
 
@@ -7,18 +7,35 @@ from functools import partial
 from typing import NamedTuple
 
 from kernelserve import _native
+from kernelserve.ir.formula import Formula, apply, of
 from kernelserve.ir.shapes import Concrete, broadcast, padded, strides_of
 
 from .blocks import Placement, cast, copy, sum_axes
 from .builder import PlanBuilder
 from .cost import ELEMENT_WORK, ROW_WORK
-from .formula import Expression, apply, evaluate, of
+from .formula import Expression, evaluate, exact_dtype
 from .slots import Slot
 
-# The longest inner dimension that goes to oneDNN whole. Its kernels count in 32 bits, a longer
+# The largest K that goes to oneDNN whole. Its kernels count in 32 bits, a longer
 # float32 sum drifts, and 255 * 128 * this only just fits the int32 of an integer product.
 DEEPEST = 65536
 _PART = 8192
+# A matmul's precision that is int8 with a scale for each block along K, of x and of y.
+INT8_BLOCKS = "int8_blocks"
+
+
+class Blocks(NamedTuple):
+    """How y is quantised in blocks. The defaults are for floats, which the kernel quantises."""
+
+    bits: int = 0
+    size: int = 0
+    scales: str = "float32"  # the dtypes of these two
+    zero_points: str | None = None
+
+
+def arithmetic(precision: str, blocks: Blocks | None = None) -> tuple[str, Blocks | None]:
+    """The two as the kernel takes them."""
+    return ("int8", Blocks()) if precision == INT8_BLOCKS else (precision, blocks)
 
 
 class Matrices(NamedTuple):
@@ -55,6 +72,11 @@ class Epilogue(NamedTuple):
     # one for each column.
     quantization: tuple[Slot | None, ...] = ()
 
+    def applied(self, product: Expression) -> Formula:
+        """As a formula, in which the bias and the residual may broadcast."""
+        value = apply(self.activation, of(product) + self.bias if self.bias else product)
+        return value + self.residual if self.residual else value
+
 
 def product_shape(x: Matrices, y: Matrices) -> Concrete | None:
     batch = broadcast(x.batch, y.batch)
@@ -68,32 +90,37 @@ def multiply(
     dtype: str,
     epilogue: Epilogue | None = None,
     precision: str = "float32",
+    blocks: Blocks | None = None,
 ) -> Slot:
-    """Float factors are rounded to `precision` on their way into the kernel."""
+    """Float operands are dynamically quantised, or rounded, to `precision` in the kernel.
+
+    With `blocks`, y has the shape of the matrix that its codes stand for.
+    """
     shape = product_shape(x, y)
     assert shape is not None
     epilogue = epilogue or Epilogue()
     bias, activation, residual, quantization = epilogue
-    if x.columns == 0 or 0 in shape:  # oneDNN would leave the result unwritten
-        return _finished(builder, 0, shape, dtype, epilogue)
-    if x.columns > DEEPEST:
-        return _finished(
-            builder, _multiply_in_parts(builder, x, y, len(shape)), shape, dtype, epilogue
-        )
+    is_empty = x.columns == 0 or 0 in shape  # oneDNN would leave the result unwritten
+    if is_empty or x.columns > DEEPEST:
+        product = 0 if is_empty else _multiply_in_parts(builder, x, y, len(shape))
+        rest = epilogue._replace(residual=residual and residual.view(shape))
+        return evaluate(builder, rest.applied(product), shape, dtype)
 
     out = builder.new(dtype, shape)
     if math.prod(y.batch) == 1 and not x.transposed:
         x, y = x.stacked(), y.stacked()
     rank = max(len(x.batch), len(y.batch))
+    precision, blocks = arithmetic(precision, blocks)
     build = partial(
-        _native.product,
+        _native.matmul,
         x=(x.slot.dtype, padded(x.batch, rank), x.transposed),
         y=(y.slot.dtype, padded(y.batch, rank), y.transposed),
-        rows=x.rows,
-        depth=x.columns,
-        columns=y.columns,
+        m=x.rows,
+        k=x.columns,
+        n=y.columns,
         y_may_be_resident=y.slot.may_be_resident,
         precision=precision,
+        blocks=blocks,
         activation=activation or "identity",
         residual=residual.dtype if residual else "float32",
         out=dtype,
@@ -106,34 +133,23 @@ def multiply(
     return out
 
 
-def multiply_exact(
-    builder: PlanBuilder,
-    x: Matrices,
-    y: Matrices,
-    dtype: str,
-    x_zero_point: Slot | None = None,
-    y_zero_point: Slot | None = None,
-) -> Slot:
-    """(x - x_zero_point) @ (y - y_zero_point) of integers or bools, saturated to `dtype`.
-
-    A zero point is one whole number, or for y one for each column.
-    """
+def multiply_exact(builder: PlanBuilder, x: Matrices, y: Matrices, dtype: str) -> Slot:
+    """x @ y in float64 if either is floats, and else in int64, saturated to `dtype`."""
     if x.columns <= DEEPEST and {x.slot.dtype, y.slot.dtype} <= {"int8", "uint8", "bool"}:
-        x_zero, y_zero = (cast(builder, zero, "float32") for zero in (x_zero_point, y_zero_point))
-        epilogue = Epilogue(quantization=(None, x_zero, None, y_zero))
-        return multiply(builder, _as_bytes(builder, x), _as_bytes(builder, y), dtype, epilogue)
+        return multiply(builder, _as_bytes(builder, x), _as_bytes(builder, y), dtype)
 
     shape = product_shape(x, y)
     assert shape is not None
     if x.columns == 0 or 0 in shape:
         return evaluate(builder, 0, shape, dtype)
     out = builder.new(dtype, shape)
-    left, right = (("int64", padded(side.batch, out.rank - 2), side.transposed) for side in (x, y))
+    wide = exact_dtype(x.slot, y.slot)
+    left, right = ((wide, padded(side.batch, out.rank - 2), side.transposed) for side in (x, y))
     builder.emit(
-        partial(_native.wide_product, left, right, x.rows, x.columns, y.columns, dtype),
-        [_centred(builder, x, x_zero_point), _centred(builder, y, y_zero_point)],
+        partial(_native.wide_matmul, left, right, x.rows, x.columns, y.columns, dtype),
+        [cast(builder, x.slot, wide), cast(builder, y.slot, wide)],
         [out],
-        work=out.size * (x.columns + 16) * 8 * ELEMENT_WORK,
+        work=out.size * (x.columns + 16) * (8 if wide == "int64" else 4) * ELEMENT_WORK,
     )
     return out
 
@@ -142,25 +158,8 @@ def _as_bytes(builder: PlanBuilder, x: Matrices) -> Matrices:
     return x._replace(slot=cast(builder, x.slot, "int8")) if x.slot.dtype == "bool" else x
 
 
-def _centred(builder: PlanBuilder, x: Matrices, zero_point: Slot | None) -> Slot:
-    """`x` less its zero point, as int64."""
-    value = of(x.slot)
-    if zero_point:
-        along_columns = (zero_point.size, 1) if x.transposed else (zero_point.size,)
-        value -= cast(builder, zero_point, "int64").view(along_columns)
-    return evaluate(builder, value, x.slot.shape, "int64", exact=True)
-
-
-def _finished(
-    builder: PlanBuilder, product: Expression, shape: Concrete, dtype: str, epilogue: Epilogue
-) -> Slot:
-    bias, activation, residual, _ = epilogue
-    value = apply(activation, of(product) + bias if bias else product)
-    return evaluate(builder, value + residual.view(shape) if residual else value, shape, dtype)
-
-
 def _multiply_in_parts(builder: PlanBuilder, x: Matrices, y: Matrices, rank: int) -> Slot:
-    """Cuts the inner dimension into a batch of products, and sums them."""
+    """Cuts K into a batch of matmuls, and sums them."""
     left = _cut(builder, x.slot.view(padded(x.slot.shape, rank)), rank - (2 if x.transposed else 1))
     right = _cut(
         builder, y.slot.view(padded(y.slot.shape, rank)), rank - (1 if y.transposed else 2)

@@ -20,6 +20,9 @@ class Slot(TensorType):
     rows: Size | None = None  # the most that the first dimension is, if that changes with the call
     may_be_resident: bool = False  # and so to have packs
 
+    def __hash__(self) -> int:
+        return self.index  # not the shape, whose sizes may be traced
+
     @property
     def size(self) -> int:
         return math.prod(self.shape)

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import importlib
 import pkgutil
+from functools import partial
 from typing import Any
 
 from kernelserve.errors import unknown_name
 from kernelserve.ir.operator import Operator
-from kernelserve.lowering.derived import from_rule
+from kernelserve.lowering.derived import gradient_of, lower_rule
 
 _FAMILIES = [
     importlib.import_module(f".{m.name}", __name__) for m in pkgutil.iter_modules(__path__)
@@ -29,7 +30,8 @@ ALL_OPERATORS: dict[str, Operator] = {}
 for _op in (op for family in _FAMILIES for op in getattr(family, "OPERATORS", ())):
     ALL_OPERATORS[_op.name] = _op
     if _op.name in _WITH_GRAD:
-        ALL_OPERATORS[f"{_op.name}_grad"] = from_rule(_op, _WITH_GRAD[_op.name], ALL_OPERATORS)
+        _lower = partial(lower_rule, _op, ALL_OPERATORS)
+        ALL_OPERATORS[f"{_op.name}_grad"] = gradient_of(_op, _WITH_GRAD[_op.name], _lower)
 OPERATORS = {name: op for name, op in ALL_OPERATORS.items() if not op.private}
 
 
@@ -41,34 +43,14 @@ def find_operator(name: str) -> Operator:
 
 def describe(operator: Operator) -> dict[str, Any]:
     """The operator's entry in GET /v1/ops."""
-    return {
-        "name": operator.name,
-        "doc": operator.doc,
-        "inputs": [
-            {
-                "name": i.name,
-                "doc": i.doc,
-                "optional": i.optional,
-                "sparse": i.sparse,
-                "list": i.many,
-            }
-            for i in operator.inputs
-        ],
-        "attrs": [
-            {
-                "name": a.name,
-                "doc": a.doc,
-                "kind": a.kind,
-                "default": a.default,
-                "required": a.required,
-                "choices": list(a.choices),
-                "runtime": a.runtime,
-            }
-            for a in operator.attrs
-        ],
-        "outputs": [
-            {"name": o.name, "doc": o.doc, "optional": o.optional, "numbered": o.many}
-            for o in operator.outputs
-        ],
+    attr_fields = "kind", "default", "required", "choices", "runtime"
+    return _entry(operator) | {
+        "inputs": [_entry(i, "optional", "sparse") | {"list": i.many} for i in operator.inputs],
+        "attrs": [_entry(a, *attr_fields) for a in operator.attrs],
+        "outputs": [_entry(o, "optional") | {"numbered": o.many} for o in operator.outputs],
         "example": dict(operator.example),
     }
+
+
+def _entry(declared: object, *fields: str) -> dict[str, Any]:
+    return {field: getattr(declared, field) for field in ("name", "doc", *fields)}

@@ -10,7 +10,7 @@ from kernelserve import _native
 from kernelserve.errors import ServiceError
 from kernelserve.ir import shapes, sizes
 from kernelserve.ir.arguments import AnyArguments
-from kernelserve.ir.backward import Backward, Gradients
+from kernelserve.ir.backward import Backward
 from kernelserve.ir.inference import InferenceContext, invalid_attribute, mismatch
 from kernelserve.ir.operator import Operator, Types
 from kernelserve.ir.schema import OUT_DTYPE, Attr, Input, Output
@@ -23,7 +23,7 @@ from kernelserve.lowering.formula import evaluate
 from kernelserve.wire import FLOAT_DTYPES
 
 _OPERANDS = ("query", "key", "value")
-_SPELLINGS = (None, "added", "filled")  # as native/loops/attention_task.h has them
+_MASK_MODES = (None, "added", "filled")  # as microkernels/attention_task.h has them
 _LANES = 16  # the kernel takes queries a whole vector at a time
 _HEAD_WORK = 20_000  # a head takes as long as this much work, however small it is
 
@@ -178,7 +178,7 @@ class _Problem:
             softcap=ctx.attr("softcap"),
             is_causal=ctx.attr("is_causal"),
             zero_masked_rows=ctx.attr("zero_masked_rows"),
-            spelling=_SPELLINGS.index(ctx.attr("spelling")),
+            mask_mode=_MASK_MODES.index(ctx.attr("mask_mode")),
         )
 
     @property
@@ -198,6 +198,36 @@ def _lower(ctx: LoweringContext) -> None:
     problem = _Problem(ctx, shape)
     inputs = [*problem.operands.values(), ctx.get("mask")]
     ctx.builder.emit(problem.kernel(dtype), inputs, [out], work=problem.work)
+
+
+def _infer_cached(ctx: InferenceContext) -> Types:
+    """The key and the value are the new ones. The mask was checked before it lost its shape."""
+    operands = {role: ctx.inputs[role] for role in _OPERANDS}
+    return _infer(InferenceContext(_ATTENTION, operands, ctx.attrs, None))
+
+
+def _lower_cached(ctx: LoweringContext) -> None:
+    dtype, shape = ctx.form()
+    out = ctx.results["out"] = ctx.builder.new(dtype, shape)
+    problem, (batch, heads, *_) = _Problem(ctx, shape), ctx["key"].shape
+
+    def for_one_position(dtype: str, shape: Concrete) -> tuple[str, Concrete, int]:
+        return problem.layout(dtype, _Heads(shape[:-2], *shape[-2:]), joined=False)
+
+    key, value = (
+        for_one_position("float32", (batch, heads, 1, ctx[role].shape[3])) for role in _OPERANDS[1:]
+    )
+    mask = ctx.get("mask")
+    kernel = partial(
+        problem.kernel(dtype),
+        key=key,
+        value=value,
+        mask=mask and for_one_position(mask.dtype, padded(ctx.attr("mask_shape"), 2)),
+        cache=(batch * heads, *(batch * each for each in ctx.attr("place"))),
+    )
+    inputs = [ctx.get(each.name) for each in ctx.schema.inputs[:-1]]
+    starts = ctx.indices("starts") if "starts" in ctx.inputs else None
+    ctx.builder.emit(kernel, [*inputs, starts], [out], work=problem.work)
 
 
 def _infer_gradient(ctx: InferenceContext) -> Types:
@@ -241,17 +271,11 @@ def _lower_gradient(ctx: LoweringContext) -> None:
             ctx.give(sum_to(builder, slot, slot.shape, sums[name][1], ctx.form(name)[0]), name)
 
 
-def _vjp(ctx: Backward) -> Gradients:
-    names = {role: f"grad_{role}" for role in filter(ctx.wants, ctx.node.inputs)}
-    given = {**ctx.arguments, "grad_out": ctx.grad, "out_dtype": None}
-    made = ctx.call("attention_grad", names.values(), **given)
-    return {role: made[name] for role, name in names.items()}
-
-
 _private = partial(Attr, private=True)
 
 _ATTENTION = Operator(
     name="attention",
+    has_float64=False,
     doc="`softmax(query @ key.T * scale + mask) @ value`, as PyTorch's "
     "`scaled_dot_product_attention`. Its memory is linear in the lengths. "
     "A query that may see no key gives zeros.",
@@ -274,7 +298,7 @@ _ATTENTION = Operator(
         _private("heads", "int", None, "`query` and `out` are [..., L, heads * size]"),
         _private("kv_heads", "int", None, "The same for `key` and `value`; it divides `heads`"),
         _private("softcap", "number", 0, "Unless 0, `softcap * tanh(score / softcap)` is masked"),
-        _private("spelling", "choice", None, "How the steps that this replaces hid a key"),
+        _private("mask_mode", "choice", None, "How the steps that this replaces hid a key"),
         _private(
             "zero_masked_rows",
             "flag",
@@ -285,7 +309,7 @@ _ATTENTION = Operator(
     outputs=(Output("out", "[..., heads, L, V]"),),
     infer=_infer,
     lower=_lower,
-    vjp=_vjp,
+    vjp=Backward.by_grad_operator,
     example={
         "inputs": {
             "query": [[1, 0], [0, 1]],
@@ -296,6 +320,7 @@ _ATTENTION = Operator(
 )
 _GRADIENT = Operator(
     name="attention_grad",
+    has_float64=False,
     doc="The gradients of `attention`, whose memory is linear in the lengths too.",
     inputs=(*_ATTENTION.inputs, Input("grad_out", "Shaped like `out`", data=False)),
     attrs=tuple(each for each in _ATTENTION.attr_named.values() if each is not OUT_DTYPE),
@@ -306,5 +331,26 @@ _GRADIENT = Operator(
     lower=_lower_gradient,
     private=True,
 )
+_CACHED = Operator(
+    name="cached_attention",
+    has_float64=False,
+    doc="Writes `key` and `value` into a key-value cache, and attends to all that is there. "
+    "The mask and the cache are planned as empty, so that no plan depends on the past's length.",
+    inputs=(
+        *_ATTENTION.inputs,
+        Input("cache", "Each tensor's float32 [batch, kv_heads, capacity, size]", data=False),
+        Input("past", "How many positions the cache has so far, as int64", data=False),
+        Input("starts", "[batch], which must all be `past`", optional=True, data=False),
+    ),
+    attrs=(
+        *_GRADIENT.attr_named.values(),
+        Attr("mask_shape", "dims", None, "With a 1 for the keys"),
+        Attr("place", "axes", None, "Where the keys and values start in a position, and its end"),
+    ),
+    outputs=_ATTENTION.outputs,
+    infer=_infer_cached,
+    lower=_lower_cached,
+    private=True,
+)
 
-OPERATORS = (_ATTENTION, _GRADIENT)
+OPERATORS = (_ATTENTION, _GRADIENT, _CACHED)

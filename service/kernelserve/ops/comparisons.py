@@ -5,16 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from kernelserve.ir.backward import Backward, Gradients
+from kernelserve.ir.formula import Formula, apply, of
 from kernelserve.ir.inference import InferenceContext
 from kernelserve.ir.operator import Operator, Types
 from kernelserve.ir.schema import Input, Output
-from kernelserve.ir.terms import Term, term
 from kernelserve.ir.types import TensorType
 from kernelserve.lowering.blocks import where
 from kernelserve.lowering.context import LoweringContext
-from kernelserve.lowering.formula import Formula, apply, of
 from kernelserve.lowering.slots import Slot
-from kernelserve.wire import FLOAT_DTYPES
 
 from .derivatives import partials
 
@@ -30,8 +28,7 @@ _COMPARISONS = {
 
 def _comparison(name: str, sign: str, compare: Callable[[Slot, Slot], Formula]) -> Operator:
     def lower(ctx: LoweringContext) -> None:
-        x, y = ctx["x"], ctx["y"]
-        ctx.compute(compare(x, y), exact=FLOAT_DTYPES.isdisjoint((x.dtype, y.dtype)))
+        ctx.compute(compare(ctx["x"], ctx["y"]), exact=ctx.compares_exactly)
 
     return Operator(
         name=name,
@@ -63,19 +60,19 @@ def _lower_clip(ctx: LoweringContext) -> None:
     value = of(ctx["x"])
     for name, function in ("min", "maximum"), ("max", "minimum"):
         if bound := ctx.get(name):
-            value = apply(function, value, bound)
+            value = apply(function, bound, value)
     ctx.compute(value, exact=ctx.is_exact)
 
 
 def _clip_vjp(ctx: Backward) -> Gradients:
     """An element that lies on a bound keeps its gradient, as in PyTorch."""
-    x, grad, gradients = term(ctx["x"]), term(ctx.grad), {}
+    x, grad, gradients = of(ctx["x"]), of(ctx.grad), {}
     low, high = ctx.get("min"), ctx.get("max")
     if high:
-        is_cut = Term("less", high, Term("maximum", x, low) if low else x)
+        is_cut = apply("less", high, apply("maximum", x, low) if low else x)
         gradients["max"], grad = grad.only(is_cut), grad.only(is_cut - 1)
     if low:
-        is_cut = Term("less", x, low)
+        is_cut = apply("less", x, low)
         gradients["min"], grad = grad.only(is_cut), grad.only(is_cut - 1)
     return {"x": grad, **gradients}
 

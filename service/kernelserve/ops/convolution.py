@@ -1,4 +1,4 @@
-"""conv and conv_transpose."""
+"""conv and conv_transpose, and the conv that does part of a squeeze-and-excite."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from kernelserve import _native
 from kernelserve.errors import ServiceError
 from kernelserve.ir import shapes, sizes, windows
 from kernelserve.ir.arguments import AnyArguments
+from kernelserve.ir.formula import apply, of
 from kernelserve.ir.inference import InferenceContext, invalid_attribute, mismatch
 from kernelserve.ir.operator import Operator, Types
 from kernelserve.ir.schema import Attr, Input, Output
@@ -21,12 +22,14 @@ from kernelserve.lowering import exact_windows
 from kernelserve.lowering.blocks import (
     cast,
     from_channels_last,
+    sum_axes,
     to_channels_last,
 )
 from kernelserve.lowering.context import LoweringContext
 from kernelserve.lowering.cost import ELEMENT_WORK
-from kernelserve.lowering.formula import apply, evaluate, of
+from kernelserve.lowering.formula import evaluate
 from kernelserve.lowering.slots import Slot
+from kernelserve.lowering.tracing import TracedSize
 
 from .quantization import BYTE_DTYPES, PRECISION, real, scale_attrs
 from .unary import ACTIVATION
@@ -46,10 +49,10 @@ class _Convolution(NamedTuple):
 
 
 class _Epilogue(NamedTuple):
-    """As native/kernels/windows.h has it."""
+    """As native/kernels/conv/windows.h has it."""
 
     function: str = "identity"
-    bend: str = "clip"
+    activation: str = "clip"
     low: float = -math.inf
     high: float = math.inf
     is_relu: bool = False
@@ -77,13 +80,13 @@ def _infer(ctx: InferenceContext, *, transposed: bool) -> Types:
     _, out, _, window = _convolution(ctx, transposed=transposed)
 
     if ctx.get("bias"):
-        ctx.shaped("bias", (out.channels,), f"for weight {weight}, one for each output channel")
+        ctx.shaped("bias", (out.channels,), "(one for each output channel) for", "weight")
     if ctx.get("residual"):
-        ctx.shaped("residual", out.shape, f"like the result for x {ctx['x']} and weight {weight}")
+        ctx.shaped("residual", out.shape, "like the result for", "x", "weight")
     for name in ("clip_min", "clip_max"):
         if ctx.attr(name) is not None and ctx.attr("activation") != "clip":
             raise invalid_attribute(f'{name} needs activation="clip"')
-    for name in ("weight_scale", "weight_zero_point"):
+    for name in ("weight_scale", "weight_zero_point", "gain", "offset"):
         ctx.per_column(name, out.channels)
 
     depth = x.channels // groups * (1 if transposed else window.taps)
@@ -95,6 +98,15 @@ def _infer(ctx: InferenceContext, *, transposed: bool) -> Types:
             f"{weight}, and the limit is {deepest:,}",
         )
     return {"out": TensorType(ctx.dtype(), out.shape)}
+
+
+def _infer_squeeze_excite(ctx: InferenceContext) -> Types:
+    mean = TensorType("float32", _one_pixel(_convolution(ctx, transposed=False).out))
+    return {**_infer(ctx, transposed=False), "mean": mean}
+
+
+def _one_pixel(images: Images[Any]) -> tuple[Any, ...]:
+    return images._replace(sizes=(1,) * len(images.sizes)).shape
 
 
 def _check_weight(ctx: InferenceContext, x: Images[Size], groups: int, *, transposed: bool) -> None:
@@ -124,7 +136,7 @@ def _is_integer(ctx: AnyArguments) -> bool:
 
 
 def _wants_exact(ctx: LoweringContext) -> bool:
-    return ctx.is_exact and ctx.attr("activation") in (None, "relu")
+    return ctx.is_float64 or (ctx.is_exact and ctx.attr("activation") in (None, "relu"))
 
 
 def _epilogue(ctx: LoweringContext, dtype: str) -> _Epilogue:
@@ -139,8 +151,8 @@ def _epilogue(ctx: LoweringContext, dtype: str) -> _Epilogue:
             return plain
         case "relu":
             return plain._replace(low=0, is_relu=True)
-        case "hard_swish" | "swish" as bend:
-            return plain._replace(bend=bend)
+        case "hard_swish" | "swish" as activation:
+            return plain._replace(activation=activation)
         case "clip":
             low, high = ctx.attr("clip_min"), ctx.attr("clip_max")
             return plain._replace(
@@ -164,6 +176,7 @@ def _emit_products(
     inputs: list[Slot | None],
     out: Slot,
     epilogue: _Epilogue,
+    mean: Slot | None = None,
 ) -> None:
     """A convolution, or the first half of a transposed one: each pixel times every tap."""
     x, weight = inputs[:2]
@@ -181,6 +194,9 @@ def _emit_products(
         weight=weight.dtype,
         transposed_taps=conv.window.taps if transposed else 0,
         precision=ctx.attr("precision"),
+        size_varies=any(type(size) is TracedSize for size in conv.x.sizes),
+        averages=mean is not None,
+        is_gated="gate" in ctx.inputs,
         epilogue=epilogue,
     )
     # A group of few channels takes as long as one that fills a vector; depthwise, a quarter.
@@ -188,7 +204,7 @@ def _emit_products(
     width = max(out.shape[-1], (4 if is_depthwise else 16) * conv.groups)
     products = out.size // out.shape[-1] * width * (weight.size // out.shape[-1])
     work = 2 * products + (x.size + weight.size) * ELEMENT_WORK
-    ctx.builder.emit(build, inputs, [out], work=work)
+    ctx.builder.emit(build, inputs, [out, mean] if mean else [out], work=work)
 
 
 def _emit_overlap_add(
@@ -226,7 +242,7 @@ def _real_operands(ctx: LoweringContext) -> tuple[Slot, Slot]:
 def _lower_exact(ctx: LoweringContext, conv: _Convolution) -> None:
     builder, last = ctx.builder, conv.x.channels_last
     x, shape = (
-        to_channels_last(builder, ctx["x"], last),
+        to_channels_last(builder, ctx.operand("x"), last),
         conv.out._replace(channels_last=True).shape,
     )
     value = of(
@@ -237,8 +253,18 @@ def _lower_exact(ctx: LoweringContext, conv: _Convolution) -> None:
     residual = ctx.get("residual") and to_channels_last(builder, ctx["residual"], last)
     before, after = (residual, None) if ctx.attr("residual_first") else (None, residual)
     value = apply(ctx.attr("activation"), value + before if before else value)
+    if gain := ctx.get("gain"):
+        value = value * gain + ctx["offset"]
     out = evaluate(builder, value + after if after else value, shape, ctx.dtype(), exact=True)
     ctx.give(from_channels_last(builder, out, last))
+
+
+def _gate(ctx: LoweringContext, conv: _Convolution) -> Slot | None:
+    """With a row for each image, even if they share one."""
+    gate = ctx.get("gate")
+    if not gate or gate.size == conv.x.batch * conv.x.channels:
+        return gate
+    return evaluate(ctx.builder, of(gate), _one_pixel(conv.x), "float32")
 
 
 def _lower_conv(ctx: LoweringContext) -> None:
@@ -251,20 +277,39 @@ def _lower_conv(ctx: LoweringContext) -> None:
         return _lower_exact(ctx, conv)
     terms: list[Slot | None] = [None] * len(_X_AND_WEIGHT_TERMS)
     if _is_integer(ctx):
-        terms = list(map(ctx.runtime, _X_AND_WEIGHT_TERMS))
+        terms = [ctx.runtime(name, "float32") for name in _X_AND_WEIGHT_TERMS]
     else:
         x, weight = _real_operands(ctx)
     terms += [ctx.runtime("out_scale"), ctx.runtime("out_zero_point")]
-    rest = [*_addends(ctx, conv), *terms]
+    rest = [*_addends(ctx, conv), *terms, ctx.get("gain"), ctx.get("offset"), _gate(ctx, conv)]
 
     stored = "int32" if is_plain and dtype in ("int64", "float64") else dtype
     out = builder.new(stored, conv.out._replace(channels_last=True).shape)
+    mean = builder.new("float32", _one_pixel(conv.out)) if ctx.wants("mean") else None
     if out.size and x.size:
         x = to_channels_last(builder, x, conv.x.channels_last)
-        _emit_products(ctx, conv, [x, weight, *rest], out, _epilogue(ctx, stored))
-    elif out.size:
-        _emit_overlap_add(ctx, conv, [None, None, *rest], out, _epilogue(ctx, stored))
+        _emit_products(ctx, conv, [x, weight, *rest], out, _epilogue(ctx, stored), mean)
+    else:
+        if out.size:
+            _emit_overlap_add(ctx, conv, [None, None, *rest], out, _epilogue(ctx, stored))
+        if mean:
+            total = sum_axes(builder, out, range(1, out.rank - 1))
+            mean = evaluate(builder, of(total) / math.prod(conv.out.sizes), mean.shape, "float32")
+    if mean:
+        ctx.give(mean, "mean")
     return ctx.give(from_channels_last(builder, out, conv.x.channels_last))
+
+
+def _transposes_directly(ctx: LoweringContext, conv: _Convolution) -> bool:
+    """Whether oneDNN's deconvolution runs it. That generates code for each size of image."""
+    is_float32 = {ctx["x"].dtype, ctx["weight"].dtype, ctx.attr("precision")} == {"float32"}
+    layer = conv.x.channels, conv.out.channels
+    is_fixed = all(
+        type(size) is not TracedSize for size in (*layer, *conv.x.sizes, *conv.out.sizes)
+    )
+    if not (is_float32 and is_fixed and conv.groups == 1):
+        return False
+    return _native.transposes_directly(*layer, conv.window.placed())
 
 
 def _lower_conv_transpose(ctx: LoweringContext) -> None:
@@ -275,6 +320,15 @@ def _lower_conv_transpose(ctx: LoweringContext) -> None:
     products = None
     if out.size and ctx["x"].size:
         x = to_channels_last(builder, ctx["x"], conv.x.channels_last)
+        if _transposes_directly(ctx, conv):
+            layer = conv.x.batch, conv.x.channels, conv.out.channels, conv.window.placed()
+            builder.emit(
+                partial(_native.transposed_convolution, *layer, _epilogue(ctx, out.dtype)),
+                [x, ctx["weight"], *_addends(ctx, conv)],
+                [out],
+                work=2 * x.size * conv.out.channels * conv.window.taps + out.size * ELEMENT_WORK,
+            )
+            return ctx.give(from_channels_last(builder, out, conv.x.channels_last))
         x = cast(builder, x, "float32") if _is_integer(ctx) else x
         products = builder.new("float32", (*x.shape[:-1], conv.out.channels * conv.window.taps))
         _emit_products(ctx, conv, [x, ctx["weight"]], products, _Epilogue())
@@ -302,6 +356,13 @@ _ATTRS = (
     PRECISION,
 )
 _SCALES = (*scale_attrs("x"), *scale_attrs("weight", per_column=True), *scale_attrs("out"))
+_CONV_INPUTS = (windows.X, Input("weight", "`[out, in / groups, ...]`", weight=True), *_ADDENDS)
+_CONV_ATTRS = (
+    *_ATTRS,
+    *(replace(attr, private=True) for attr in _SCALES),
+    _private("gain", "scale", 1, "Multiplies each channel after the activation", runtime=True),
+    _private("offset", "scale", 0, "Is added after `gain`, and comes with it", runtime=True),
+)
 _OUT = Output("out", "`[batch, out, ...]`")
 _EXAMPLE = {"x": [[[1, 2, 3]]], "weight": [[[1, -1]]]}
 
@@ -310,13 +371,26 @@ OPERATORS = (
         name="conv",
         doc="`activation(convolution(x, weight) + bias) + residual`, as PyTorch's `conv1d` to "
         "`conv3d`.",
-        inputs=(windows.X, Input("weight", "`[out, in / groups, ...]`", weight=True), *_ADDENDS),
-        attrs=(*_ATTRS, *(replace(attr, private=True) for attr in _SCALES)),
+        inputs=_CONV_INPUTS,
+        attrs=_CONV_ATTRS,
         outputs=(_OUT,),
         infer=partial(_infer, transposed=False),
         lower=_lower_conv,
         integers="computes",
         example={"inputs": _EXAMPLE, "attrs": {"padding": "same"}},
+    ),
+    Operator(
+        name="squeeze_excite_conv",
+        doc="A float32 `conv` with its channels last, on either side of a squeeze-and-excite.",
+        inputs=(
+            *_CONV_INPUTS,
+            Input("gate", "Multiplies each pixel of a pointwise layer's `x`", optional=True),
+        ),
+        attrs=_CONV_ATTRS,
+        outputs=(_OUT, Output("mean", "Of the pixels of a depthwise layer's `out`", optional=True)),
+        infer=_infer_squeeze_excite,
+        lower=_lower_conv,
+        private=True,
     ),
     Operator(
         name="conv_transpose",

@@ -7,7 +7,7 @@ from functools import partial
 from kernelserve import _native
 from kernelserve.ir.backward import Backward, Gradients
 from kernelserve.ir.operator import Operator
-from kernelserve.ir.schema import Attr, Input, Output
+from kernelserve.ir.schema import Attr
 from kernelserve.lowering.context import LoweringContext
 from kernelserve.lowering.cost import ELEMENT_WORK
 from kernelserve.wire import FLOAT_DTYPES
@@ -47,12 +47,11 @@ OPERATORS = (
     Operator(
         name="dropout",
         doc="Multiplies each element by 0 with the chance `p`, and otherwise by `1 / (1 - p)`.",
-        inputs=(Input("x", "Any tensor"),),
         attrs=(_P, _SEED),
-        outputs=(Output("out", "Shaped like `x`"),),
         infer=like_x,
         lower=_lower,
         vjp=_vjp,
+        has_float64=False,
         example={"inputs": {"x": [1, 2, 3, 4]}, "attrs": {"p": 0.5, "seed": 7}},
     ),
 )

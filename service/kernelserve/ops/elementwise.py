@@ -6,14 +6,13 @@ from functools import partial
 
 from kernelserve.ir import shapes
 from kernelserve.ir.backward import Backward, Gradients
+from kernelserve.ir.formula import apply, of
 from kernelserve.ir.inference import InferenceContext, invalid_attribute, mismatch
 from kernelserve.ir.operator import Operator, Types
 from kernelserve.ir.schema import Attr, Input, Output
 from kernelserve.ir.shapes import Concrete
-from kernelserve.ir.terms import Term, term
 from kernelserve.ir.types import TensorType
 from kernelserve.lowering.context import LoweringContext
-from kernelserve.lowering.formula import apply
 from kernelserve.lowering.slots import Slot
 
 from . import scaling
@@ -39,14 +38,16 @@ def _trailing(x: TensorType, y: TensorType, axis: int) -> tuple[Concrete, Concre
 
 def _infer(ctx: InferenceContext) -> Types:
     x, y, axis = ctx["x"], ctx["y"], ctx.attr("axis")
-    given, gap = f"x {x} and y {y}", abs(x.rank - y.rank)
+    gap = abs(x.rank - y.rank)
     if not -1 <= axis <= gap:
-        raise invalid_attribute(f"axis must be -1, or from 0 to {gap}, for {given}, but is {axis}")
+        raise invalid_attribute(
+            f"axis must be -1, or from 0 to {gap}, for x {x} and y {y}, but is {axis}"
+        )
     after_x, after_y = _trailing(x, y, axis)
     if (shape := shapes.broadcast(x.shape + after_x, y.shape + after_y)) is None:
         where = f" at axis {axis}" if axis >= 0 else ""
         raise mismatch(
-            f"{given} do not broadcast{where}: facing sizes must be equal, or one must be 1"
+            f"x {x} and y {y} do not broadcast{where}: facing sizes must be equal, or one must be 1"
         )
     dtype = ctx.dtype(x.dtype if ctx.data_dtypes() <= BYTE_DTYPES else None)
     return {"out": TensorType(dtype, shape)}
@@ -73,7 +74,7 @@ def _vjp(name: str, ctx: Backward) -> Gradients:
     operands = [scaling.real(ctx, role, value) for role, value in aligned.items()]
     grad, out = scaling.real_grad(ctx), ctx.known_out if scaling.is_unscaled(ctx, "out") else None
     if activation := ctx.attr("activation"):
-        grad, out = term(ctx.value(through(activation, grad, Term(name, *operands), out))), None
+        grad, out = of(ctx.value(through(activation, grad, apply(name, *operands), out))), None
     gradients = {}
     for (role, x), part in zip(aligned.items(), partials(name, grad, operands, out), strict=True):
         if part and ctx.wants(role):
@@ -103,7 +104,7 @@ def _declare(name: str, formula: str) -> Operator:
         infer=_infer,
         lower=partial(_lower, name),
         vjp=partial(_vjp, name),
-        integers="computes",
+        integers="rounds" if name == "divide" else "computes",
         example={"inputs": {"x": [[1, 2, 3], [4, 5, 6]], "y": [10, 20, 30]}},
     )
 
@@ -116,7 +117,7 @@ _POW = Operator(
     infer=lambda ctx: {"out": TensorType(ctx.dtype(), ctx.broadcast("x", "y"))},
     lower=lambda ctx: ctx.compute(apply("pow", ctx["x"], ctx["y"]), exact=ctx.is_exact),
     vjp=_pow_vjp,
-    integers="computes",
+    integers="rounds",
     example={"inputs": {"x": [1, 2, 3], "y": 2}},
 )
 

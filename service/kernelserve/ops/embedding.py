@@ -6,7 +6,7 @@ import math
 from functools import partial
 
 from kernelserve import _native
-from kernelserve.ir.backward import Backward, Gradients
+from kernelserve.ir.backward import Backward
 from kernelserve.ir.inference import InferenceContext, mismatch
 from kernelserve.ir.operator import Operator, Types
 from kernelserve.ir.schema import Input, Output
@@ -52,11 +52,6 @@ def _lower_gradient(ctx: LoweringContext) -> None:
         ctx.results["grad_table"] = SparseSlots(ids.view((ids.size,)), values, table.shape[0])
 
 
-def _vjp(ctx: Backward) -> Gradients:
-    given = {"table": ctx["table"], "ids": ctx["ids"], "grad_out": ctx.grad}
-    return {"table": ctx.call("embedding_grad", ["grad_table"], **given)["grad_table"]}
-
-
 _EMBEDDING = Operator(
     name="embedding",
     doc="`table[ids]`. Its gradient is sparse rows, one for each id.",
@@ -67,7 +62,7 @@ _EMBEDDING = Operator(
     outputs=(Output("out", "`ids`' shape, then a row's"),),
     infer=_infer,
     lower=_lower,
-    vjp=_vjp,
+    vjp=Backward.by_grad_operator,
     integers="moves",
     example={"inputs": {"table": [[1, 2], [3, 4], [5, 6]], "ids": [2, 0, 2]}},
 )

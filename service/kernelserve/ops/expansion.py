@@ -10,11 +10,11 @@ from kernelserve.errors import ServiceError
 from kernelserve.ir import shapes, sizes
 from kernelserve.ir.arguments import AnyArguments
 from kernelserve.ir.backward import Backward, Gradients
+from kernelserve.ir.formula import of
 from kernelserve.ir.inference import InferenceContext, invalid_attribute, mismatch
 from kernelserve.ir.operator import Operator, Types
-from kernelserve.ir.schema import Attr, Input, Output
+from kernelserve.ir.schema import Attr, Input, Output, X
 from kernelserve.ir.shapes import Shape
-from kernelserve.ir.terms import term
 from kernelserve.ir.types import TensorType
 from kernelserve.lowering.blocks import Placement, broadcast, cast, copy, pad
 from kernelserve.lowering.context import LoweringContext
@@ -64,7 +64,9 @@ def _infer_pad(ctx: InferenceContext) -> Types:
 def _lower_pad(ctx: LoweringContext) -> None:
     (before, _), (dtype, shape) = _pads(ctx), ctx.form()
     x = cast(ctx.builder, ctx["x"], dtype)
-    ctx.give(pad(ctx.builder, x, before, shape, ctx.attr("mode"), ctx.get("value")))
+    if (value := ctx.get("value")) and value.bare and value.dtype not in FLOAT_DTYPES:
+        value = evaluate(ctx.builder, value, (), dtype, exact=True)  # where a cast would wrap
+    ctx.give(pad(ctx.builder, x, before, shape, ctx.attr("mode"), value))
 
 
 def _pad_vjp(ctx: Backward) -> Gradients:
@@ -74,7 +76,7 @@ def _pad_vjp(ctx: Backward) -> Gradients:
     gradients = {"x": ctx.add("pad", x=ctx.grad, pad=tuple(-each for each in pads))}
     if value := ctx.get("value"):
         is_new = ctx.add("pad", x=zeros, value=ctx.value(1), pad=pads)
-        total = ctx.sum_to(term(ctx.grad).only(is_new), ())
+        total = ctx.sum_to(of(ctx.grad).only(is_new), ())
         gradients["value"] = ctx.reshape(total, value.shape)
     return gradients
 
@@ -119,7 +121,7 @@ def _lower_range(ctx: LoweringContext) -> None:
 
 
 def _range_vjp(ctx: Backward) -> Gradients:
-    parts = {"start": term(ctx.grad), "step": term(ctx.grad) * ctx.positions(ctx.out.shape)}
+    parts = {"start": of(ctx.grad), "step": of(ctx.grad) * ctx.positions(ctx.out.shape)}
     return {name: ctx.reshape(ctx.sum_to(x, ()), ctx[name].shape) for name, x in parts.items()}
 
 
@@ -143,7 +145,6 @@ def _lower_sizes(ctx: LoweringContext) -> None:
     ctx.give(parts[0][0] if len(parts) == 1 else copy(builder, parts, "int64", (len(parts),)))
 
 
-_X = Input("x", "Any tensor")
 _MATRIX = [[1, 2, 3], [4, 5, 6]]
 
 OPERATORS = (
@@ -151,7 +152,7 @@ OPERATORS = (
         name="pad",
         doc="Adds elements at the ends of axes, as `torch.nn.functional.pad`.",
         inputs=(
-            _X,
+            X,
             Input(
                 "value",
                 "One number for the mode `constant`, cast to the result's dtype; 0 if absent",
@@ -186,7 +187,6 @@ OPERATORS = (
     Operator(
         name="broadcast_to",
         doc="`numpy.broadcast_to(x, shape)`.",
-        inputs=(_X,),
         attrs=(Attr("shape", "dims", None, "The result's sizes", required=True),),
         outputs=(Output("out", "`x`, repeated"),),
         infer=_infer_broadcast,

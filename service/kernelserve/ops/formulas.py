@@ -4,44 +4,35 @@ from __future__ import annotations
 
 from kernelserve.ir import shapes
 from kernelserve.ir.backward import Backward, Gradients
+from kernelserve.ir.formula import decode, of
 from kernelserve.ir.inference import InferenceContext, mismatch
 from kernelserve.ir.operator import Operator, Types
 from kernelserve.ir.schema import Attr, Input, Output
-from kernelserve.ir.shapes import Shape
-from kernelserve.ir.terms import Operand, Term
 from kernelserve.ir.types import TensorType
 from kernelserve.lowering.context import LoweringContext
-from kernelserve.lowering.formula import Expression, apply
 
 from .derivatives import partials
 
 
 def _infer(ctx: InferenceContext) -> Types:
-    shape: Shape | None = ()
-    for x in ctx.tensors("xs"):
-        if shape is None or (shape := shapes.broadcast(shape, x.shape)) is None:
-            raise mismatch(f"{' and '.join(map(str, ctx.tensors('xs')))} do not broadcast")
-    return {"out": TensorType(ctx.dtype(), shape or ())}
+    if (shape := shapes.broadcast_all(x.shape for x in ctx.tensors("xs"))) is None:
+        raise mismatch(f"{' and '.join(map(str, ctx.tensors('xs')))} do not broadcast")
+    return {"out": TensorType(ctx.dtype(), shape)}
 
 
 def _lower(ctx: LoweringContext) -> None:
-    values: list[Expression] = list(ctx.tensors("xs"))
-    for function, *operands in ctx.attr("code"):
-        is_number = function == "number"
-        values.append(operands[0] if is_number else apply(function, *(values[i] for i in operands)))
-    ctx.compute(values[-1], exact=ctx.attr("exact"))
+    values = decode(ctx.tensors("xs"), ctx.attr("code"))
+    is_float64_test = ctx.dtype() == "bool" and "float64" in ctx.data_dtypes()
+    ctx.compute(values[-1], exact=ctx.attr("exact") or is_float64_test)
 
 
 def _vjp(ctx: Backward) -> Gradients:
     """Goes back through the instructions. Each operand's gradient is one formula again."""
     xs, code = ctx.node.inputs["xs"], ctx.attr("code")
-    values: list[Operand] = list(xs)
-    varies = list(map(ctx.varies, xs))
+    values, varies = decode(xs, code), list(map(ctx.varies, xs))
     for function, *places in code:
-        is_number = function == "number"
-        values.append(places[0] if is_number else Term(function, *(values[i] for i in places)))
-        varies.append(not is_number and any(varies[i] for i in places))
-    grads: dict[int, Term] = {len(values) - 1: Term("identity", ctx.grad)}
+        varies.append(function != "number" and any(varies[i] for i in places))
+    grads = {len(values) - 1: of(ctx.grad)}
     for at, (function, *places) in reversed(list(enumerate(code, len(xs)))):
         if at in grads and varies[at]:
             parts = partials(function, grads[at], [values[i] for i in places], values[at])

@@ -2,20 +2,14 @@
 
 from __future__ import annotations
 
-from functools import partial
 from itertools import permutations
 
 from kernelserve import _native
 from kernelserve.errors import ServiceError
+from kernelserve.ir import recurrence
 from kernelserve.ir.inference import InferenceContext
 from kernelserve.ir.operator import Operator, Types
-from kernelserve.ir.recurrence import (
-    DIRECTION,
-    activation_attrs,
-    check_layer,
-    check_optional,
-)
-from kernelserve.ir.schema import Attr, Input, Output
+from kernelserve.ir.schema import Attr, Input
 from kernelserve.ir.types import TensorType
 from kernelserve.lowering.context import LoweringContext
 from kernelserve.lowering.recurrence import Layer, new_outputs
@@ -26,11 +20,11 @@ _ROLES = {"gate": "sigmoid", "candidate": "tanh"}
 
 
 def _infer(ctx: InferenceContext) -> Types:
-    layer = check_layer(ctx, gates=3)
+    layer = recurrence.check_layer(ctx, gates=3)
     state = (layer.sequences, layer.units)
-    check_optional(ctx, "bias", (3 * layer.units,), "3D")
-    check_optional(ctx, "bias_h", (3 * layer.units,), "3D")
-    check_optional(ctx, "h0", state, "N, D")
+    recurrence.check_optional(ctx, "bias", (3 * layer.units,), "3D")
+    recurrence.check_optional(ctx, "bias_h", (3 * layer.units,), "3D")
+    recurrence.check_optional(ctx, "h0", state, "N, D")
     dtypes = [ctx[name].dtype for name in ("x", "weight_x", "weight_h")]
     if BYTE_DTYPES.issuperset(dtypes):
         raise ServiceError(
@@ -55,20 +49,19 @@ def _lower(ctx: LoweringContext) -> None:
     )
 
 
-_optional = partial(Input, optional=True, data=False)
-
 OPERATORS = (
     Operator(
         name="gru",
+        has_float64=False,
         doc="One GRU layer over a packed or padded ragged batch: `h = (1 - z) * n + z * h`.",
         inputs=(
-            Input("x", "Packed [steps, M], or padded [T, N, M]"),
+            recurrence.SEQUENCES,
             Input("weight_x", "[M, 3D]", data=False, weight=True),
             Input("weight_h", "[D, 3D]", data=False, weight=True),
-            _optional("bias", "[3D], added to the product of `x`", weight=True),
-            _optional("bias_h", "[3D], added to the product of `h`", weight=True),
-            _optional("h0", "[N, D]; zeros if absent"),
-            _optional("lengths", "[N], the steps in each sequence", indices=True),
+            recurrence.optional("bias", "[3D], added to the product of `x`", weight=True),
+            recurrence.optional("bias_h", "[3D], added to the product of `h`", weight=True),
+            recurrence.H0,
+            recurrence.LENGTHS,
         ),
         attrs=(
             Attr(
@@ -87,14 +80,11 @@ OPERATORS = (
                 "`n` takes `r * (h @ weight_h + bias_h)`, as in PyTorch. "
                 "If false it takes `(r * h) @ weight_h + bias_h`, which is ONNX's default",
             ),
-            *DIRECTION,
+            *recurrence.DIRECTION,
             PRECISION,
-            *activation_attrs(_ROLES),
+            *recurrence.activation_attrs(_ROLES),
         ),
-        outputs=(
-            Output("hidden", "`h` at every step, laid out like `x`; zeros in the padding"),
-            Output("h_n", "[N, D], `h` after each sequence's last step"),
-        ),
+        outputs=(*recurrence.HIDDEN,),
         infer=_infer,
         lower=_lower,
         example={

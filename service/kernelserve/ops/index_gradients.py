@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from kernelserve.ir import sizes
 from kernelserve.ir.backward import Backward, Gradients
+from kernelserve.ir.formula import Operand, apply, of
 from kernelserve.ir.graph import Value
 from kernelserve.ir.shapes import Shape
-from kernelserve.ir.terms import Operand, Term, term
 
 
 def _added_rows(ctx: Backward, rows: Value, indices: Value, height: sizes.Size) -> Value:
@@ -21,7 +21,8 @@ def _added_rows(ctx: Backward, rows: Value, indices: Value, height: sizes.Size) 
 
 
 def picks_vjp(ctx: Backward) -> Gradients:
-    """For any operator that only picks elements of x. Run on their numbers, it says which."""
+    """The rule for any operator that only picks elements of x. Run on their positions, the
+    operator says which it picked."""
     shape = ctx["x"].shape
     given = {**ctx.arguments, "x": ctx.positions(shape), "out_dtype": None}
     picked = ctx.add(ctx.node.operator.name, **given)
@@ -58,28 +59,26 @@ def scatter_vjp(ctx: Backward) -> Gradients:
         operands = {"x": whole(base, x.shape), "updates": whole(parts, updates.shape)}
         return ctx.add(name, **operands, **places, reduction=reduction)
 
-    grad = term(ctx.grad)
+    grad = of(ctx.grad)
     match reduction := ctx.attr("reduction"):
         case "none":  # Of several updates to one place, only the last counts.
             numbers = ctx.positions(updates.shape)
             stays = ctx.add("equal", x=gathered(scattered(0, numbers, "none", "int64")), y=numbers)
-            return {"x": scattered(grad, 0, "none"), "updates": term(gathered(grad)).only(stays)}
+            return {"x": scattered(grad, 0, "none"), "updates": of(gathered(grad)).only(stays)}
         case "add" | "mean":
             share = ctx.value(grad / scattered(1, 1, "add") if reduction == "mean" else grad)
             return {"x": share, "updates": gathered(share)}
-        case "max" | "min":  # Equal elements share it.
+        case "max" | "min":  # Equal elements share the gradient.
             out = scattered(x, updates, reduction)
-            x_hits, hits = Term("equal", x, out), Term("equal", updates, gathered(out))
+            x_hits, hits = apply("equal", x, out), apply("equal", updates, gathered(out))
             share = ctx.value(grad / scattered(x_hits, hits, "add"))
             return {"x": x_hits * share, "updates": hits * gathered(share)}
     # The product of the other elements, which dividing cannot give where there is a zero.
-    x_is_zero, is_zero = Term("equal", x, 0), Term("equal", updates, 0)
+    x_is_zero, is_zero = apply("equal", x, 0), apply("equal", updates, 0)
     x_factor, factors = x_is_zero + x, is_zero + updates
     product = ctx.value(grad * scattered(x_factor, factors, "mul"))
     zeros = scattered(x_is_zero, is_zero, "add")
     return {
-        "x": (term(product) / x_factor).only(Term("equal", zeros, x_is_zero)),
-        "updates": (term(gathered(product)) / factors).only(
-            Term("equal", gathered(zeros), is_zero)
-        ),
+        "x": (of(product) / x_factor).only(apply("equal", zeros, x_is_zero)),
+        "updates": (of(gathered(product)) / factors).only(apply("equal", gathered(zeros), is_zero)),
     }

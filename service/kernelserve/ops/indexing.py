@@ -13,7 +13,7 @@ from kernelserve.ir import shapes, sizes
 from kernelserve.ir.arguments import AnyArguments
 from kernelserve.ir.inference import InferenceContext, invalid_attribute, mismatch
 from kernelserve.ir.operator import Operator, Types
-from kernelserve.ir.schema import Attr, Input, Output
+from kernelserve.ir.schema import Attr, Input, Output, X
 from kernelserve.ir.shapes import S, strides_of
 from kernelserve.ir.types import TensorType
 from kernelserve.lowering.blocks import around, cast
@@ -64,8 +64,8 @@ def _elements(ctx: AnyArguments) -> _Picks[Any]:
     return _Picks(x.rank, indices.shape, follows, (axis,), indices.shape)
 
 
-def _tuples(ctx: AnyArguments, batch: int = 0) -> _Picks[Any]:
-    x, indices = ctx["x"], ctx["indices"]
+def _tuples(ctx: AnyArguments) -> _Picks[Any]:
+    x, indices, batch = ctx["x"], ctx["indices"], ctx.attrs.get("batch_dims", 0)
     if indices.rank == 0 or not isinstance(indices.shape[-1], int):
         raise mismatch(f"indices must be [..., the fixed size of a tuple], but is {indices}")
     if not 0 <= batch < indices.rank:
@@ -83,18 +83,9 @@ def _tuples(ctx: AnyArguments, batch: int = 0) -> _Picks[Any]:
     return _Picks(depth, shape, follows, tuple(range(batch, depth)), shape + x.shape[depth:])
 
 
-def _batched_tuples(ctx: AnyArguments) -> _Picks[Any]:
-    return _tuples(ctx, ctx.attr("batch_dims"))
-
-
-def _infer_gather_picks(picker: _Picker, ctx: InferenceContext) -> Types:
-    ctx.indices("indices")
-    return {"out": TensorType(ctx.moved_dtype(), picker(ctx).picked)}
-
-
 def _infer_scatter(picker: _Picker, ctx: InferenceContext) -> Types:
-    x, indices = ctx["x"], ctx.indices("indices")
-    updates = ctx.shaped("updates", picker(ctx).picked, f"to match x {x} and indices {indices}")
+    ctx.indices("indices")
+    x, updates = ctx["x"], ctx.shaped("updates", picker(ctx).picked, "to match", "x", "indices")
     if updates.dtype != x.dtype:
         message = f"updates must be {x.dtype} like x, but is {updates.dtype}"
         raise ServiceError("dtype_mismatch", message)
@@ -134,11 +125,6 @@ def _lower_gather(ctx: LoweringContext) -> None:
     _take(ctx, around(ctx["x"], axis), ctx.indices("indices"))
 
 
-def _lower_gather_picks(picker: _Picker, ctx: LoweringContext) -> None:
-    rows, height, width = _locate(ctx, picker(ctx))
-    _take(ctx, (1, height, width), rows)
-
-
 def _lower_scatter(picker: _Picker, ctx: LoweringContext) -> None:
     builder, x, reduction = ctx.builder, ctx["x"], ctx.attr("reduction")
     rows, height, width = _locate(ctx, picker(ctx))
@@ -158,8 +144,8 @@ def _lower_scatter(picker: _Picker, ctx: LoweringContext) -> None:
 
 
 _indices = partial(Input, "indices", data=False, indices=True, differentiable=False)
-_X = Input("x", "Any tensor")
 _AXIS = Attr("axis", "int", 0, "The axis that is indexed")
+_BATCH_DIMS = Attr("batch_dims", "int", 0, "How many leading dimensions the inputs share")
 _ELEMENTS = _indices("Of the rank of `x`, and no larger but along `axis`")
 _TUPLES = _indices("[..., K]: tuples that index K dimensions of `x`")
 _REDUCTION = Attr(
@@ -171,6 +157,42 @@ _REDUCTION = Attr(
     choices=("none", "add", "mul", "max", "min", "mean"),
 )
 _MATRIX = [[1, 2, 3], [4, 5, 6]]
+
+
+def _gathering(name: str, doc: str, picker: _Picker, indices: Input, *attrs: Attr) -> Operator:
+    def infer(ctx: InferenceContext) -> Types:
+        ctx.indices("indices")
+        return {"out": TensorType(ctx.moved_dtype(), picker(ctx).picked)}
+
+    def lower(ctx: LoweringContext) -> None:
+        rows, height, width = _locate(ctx, picker(ctx))
+        _take(ctx, (1, height, width), rows)
+
+    return Operator(
+        name=name,
+        doc=doc,
+        inputs=(X, indices),
+        attrs=attrs,
+        outputs=(Output("out", "What the indices pick"),),
+        infer=infer,
+        lower=lower,
+        vjp=picks_vjp,
+        private=True,
+    )
+
+
+def _scattering(name: str, doc: str, picker: _Picker, indices: Input, *attrs: Attr) -> Operator:
+    return Operator(
+        name=name,
+        doc=doc,
+        inputs=(X, indices, Input("updates", "Shaped like what the indices pick, in `x`'s dtype")),
+        attrs=(*attrs, _REDUCTION),
+        infer=partial(_infer_scatter, picker),
+        lower=partial(_lower_scatter, picker),
+        vjp=scatter_vjp,
+        private=True,
+    )
+
 
 OPERATORS = (
     Operator(
@@ -190,48 +212,12 @@ OPERATORS = (
         integers="moves",
         example={"inputs": {"x": _MATRIX, "indices": [-1, 0]}, "attrs": {"axis": 1}},
     ),
-    Operator(
-        name="gather_elements",
-        doc="ONNX's GatherElements, which is `torch.gather`.",
-        inputs=(_X, _ELEMENTS),
-        attrs=(_AXIS,),
-        outputs=(Output("out", "Shaped like `indices`"),),
-        infer=partial(_infer_gather_picks, _elements),
-        lower=partial(_lower_gather_picks, _elements),
-        vjp=picks_vjp,
-        private=True,
+    _gathering(
+        "gather_elements", "ONNX's GatherElements: `torch.gather`.", _elements, _ELEMENTS, _AXIS
     ),
-    Operator(
-        name="gather_nd",
-        doc="ONNX's GatherND.",
-        inputs=(_X, _TUPLES),
-        attrs=(Attr("batch_dims", "int", 0, "How many leading dimensions the inputs share"),),
-        outputs=(Output("out", "For each tuple, what it picks"),),
-        infer=partial(_infer_gather_picks, _batched_tuples),
-        lower=partial(_lower_gather_picks, _batched_tuples),
-        vjp=picks_vjp,
-        private=True,
+    _gathering("gather_nd", "ONNX's GatherND.", _tuples, _TUPLES, _BATCH_DIMS),
+    _scattering(
+        "scatter_elements", "ONNX's ScatterElements: `torch.scatter`.", _elements, _ELEMENTS, _AXIS
     ),
-    Operator(
-        name="scatter_elements",
-        doc="ONNX's ScatterElements, which is `torch.scatter`.",
-        inputs=(_X, _ELEMENTS, Input("updates", "Shaped like `indices`, with `x`'s dtype")),
-        attrs=(_AXIS, _REDUCTION),
-        outputs=(Output("out", "`x` with the updates"),),
-        infer=partial(_infer_scatter, _elements),
-        lower=partial(_lower_scatter, _elements),
-        vjp=scatter_vjp,
-        private=True,
-    ),
-    Operator(
-        name="scatter_nd",
-        doc="ONNX's ScatterND.",
-        inputs=(_X, _TUPLES, Input("updates", "Shaped like what the tuples pick from `x`")),
-        attrs=(_REDUCTION,),
-        outputs=(Output("out", "`x` with the updates"),),
-        infer=partial(_infer_scatter, _tuples),
-        lower=partial(_lower_scatter, _tuples),
-        vjp=scatter_vjp,
-        private=True,
-    ),
+    _scattering("scatter_nd", "ONNX's ScatterND.", _tuples, _TUPLES),
 )

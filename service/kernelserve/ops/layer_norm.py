@@ -8,15 +8,18 @@ from functools import partial
 from kernelserve import _native
 from kernelserve.ir import shapes, sizes
 from kernelserve.ir.backward import Backward, Gradients
+from kernelserve.ir.formula import Formula, of
 from kernelserve.ir.inference import InferenceContext, invalid_attribute, mismatch
 from kernelserve.ir.operator import Operator, Types
 from kernelserve.ir.schema import Attr, Input, Output
-from kernelserve.ir.terms import Term, term
 from kernelserve.ir.types import TensorType
+from kernelserve.lowering.blocks import LONG_ROW, sum_to
 from kernelserve.lowering.context import LoweringContext
 from kernelserve.lowering.cost import ELEMENT_WORK, ROW_WORK
 from kernelserve.lowering.derived import gradient_of
-from kernelserve.lowering.formula import evaluate
+from kernelserve.lowering.formula import Expression, evaluate
+from kernelserve.lowering.norms import affine, mean_of, normalize
+from kernelserve.lowering.slots import Slot
 
 
 def check_epsilon(ctx: InferenceContext) -> None:
@@ -51,6 +54,9 @@ def _lower(ctx: LoweringContext) -> None:
         for name in ctx.wanted:
             ctx.compute(math.nan, name)
         return
+    if ctx.is_float64 or columns > LONG_ROW:
+        _lower_in_steps(ctx, x.view((x.size // columns, columns)))
+        return
     outputs = {name: builder.new(*ctx.form(name)) for name in ctx.wanted}
     ctx.results.update(outputs)
     scale, bias = ctx.floats("scale"), ctx.floats("bias")
@@ -65,6 +71,33 @@ def _lower(ctx: LoweringContext) -> None:
     )
 
 
+def _give(ctx: LoweringContext, value: Expression, shape: tuple[int, ...], name: str) -> None:
+    """Computes a formula of float64s, if it is wanted."""
+    if ctx.wants(name):
+        ctx.give(evaluate(ctx.builder, value, shape, ctx.types[name].dtype, exact=True), name)
+
+
+def _lower_in_steps(ctx: LoweringContext, x: Slot) -> None:
+    normal, mean, variance, _ = normalize(ctx.builder, x, [1], ctx.attr("epsilon"))
+    _give(ctx, affine(normal, ctx.get("scale"), ctx.get("bias"), x.shape[1:]), x.shape, "out")
+    _give(ctx, mean, variance.shape, "mean")
+    _give(ctx, variance, variance.shape, "variance")
+
+
+def _lower_gradient_in_steps(ctx: LoweringContext, x: Slot) -> None:
+    builder, shape, grad = ctx.builder, x.shape, of(ctx["grad_out"].view(x.shape))
+    normal, _, _, deviation = normalize(builder, x, [1], ctx.attr("epsilon"))
+    if ctx.wants("grad_x"):
+        scaled = affine(grad, ctx.get("scale"), None, shape[1:])
+        along_ones = mean_of(builder, scaled, shape, [1])
+        along_normal = mean_of(builder, scaled * normal, shape, [1])
+        _give(ctx, (scaled - along_ones - normal * along_normal) / deviation, shape, "grad_x")
+    for name, value in ("grad_scale", grad * normal), ("grad_bias", grad):
+        if ctx.wants(name):
+            terms = evaluate(builder, value, shape, "float64")
+            _give(ctx, sum_to(builder, terms, shape, shape[1:], "float64"), shape[1:], name)
+
+
 def _lower_gradient(ctx: LoweringContext) -> None:
     builder, x, grad, columns = ctx.builder, ctx["x"], ctx["grad_out"], _columns(ctx)
     dtype = ctx.dtype(x.dtype)
@@ -72,12 +105,15 @@ def _lower_gradient(ctx: LoweringContext) -> None:
         for name in ctx.wanted:
             ctx.compute(0, name)
         return
+    if ctx.is_float64 or min(x.size, 16 * columns) > 2 * LONG_ROW:  # the kernel takes 16 at once
+        _lower_gradient_in_steps(ctx, x.view((x.size // columns, columns)))
+        return
 
     scale = ctx.floats("scale") or evaluate(builder, 1, (columns,), "float32")
     grad_x = builder.new(dtype, x.shape) if ctx.wants("grad_x") else None
     sums = {name: builder.new("float32", (columns,)) for name in ("scale", "bias")}
     rows, epsilon = x.size // columns, ctx.attr("epsilon")
-    parts = min(math.ceil(rows / 16), 256)
+    parts = min((rows + 15) // 16, 256)
     builder.emit(
         partial(_native.layer_norm_grad, rows, columns, x.dtype, grad.dtype, dtype, epsilon),
         [x, grad, scale],
@@ -95,23 +131,21 @@ def _lower_gradient(ctx: LoweringContext) -> None:
 
 def _vjp(ctx: Backward) -> Gradients:
     x, roles = ctx["x"], list(filter(ctx.wants, ("x", "scale", "bias")))
-    parts: dict[str, Term | None] = dict.fromkeys(roles)
+    parts: dict[str, Formula | None] = dict.fromkeys(roles)
     if grad := ctx.grads.get("out"):
         given = {**ctx.arguments, "grad_out": grad, "out_dtype": None}
         made = ctx.call("layer_norm_grad", [f"grad_{role}" for role in roles], **given)
-        parts = {role: term(made[f"grad_{role}"]) for role in roles}
+        parts = {role: of(made[f"grad_{role}"]) for role in roles}
 
     axis = ctx.attr("axis") % x.rank
     rows = (*x.shape[:axis], *[1] * (x.rank - axis))
     for name in ("mean", "variance"):
         if name in ctx.grads and ctx.wants("x"):
-            part = term(ctx.reshape(ctx.grads[name], rows)) / ctx.count(
-                sizes.product(x.shape[axis:])
-            )
+            part = of(ctx.reshape(ctx.grads[name], rows)) / ctx.count(sizes.product(x.shape[axis:]))
             if name == "variance":
-                part *= (term(x) - ctx.reshape(ctx.output("mean"), rows)) * 2
+                part *= (of(x) - ctx.reshape(ctx.output("mean"), rows)) * 2
             earlier = parts["x"]
-            parts["x"] = earlier + part if earlier else term(ctx.broadcast(part, x.shape))
+            parts["x"] = earlier + part if earlier else of(ctx.broadcast(part, x.shape))
     return parts
 
 

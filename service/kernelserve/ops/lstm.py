@@ -9,16 +9,11 @@ from typing import Any
 
 from kernelserve import _native
 from kernelserve.errors import ServiceError
+from kernelserve.ir import recurrence
 from kernelserve.ir.arguments import AnyArguments
 from kernelserve.ir.backward import Backward, Gradients, NoGradient
 from kernelserve.ir.inference import InferenceContext, invalid_attribute
 from kernelserve.ir.operator import Operator, Types
-from kernelserve.ir.recurrence import (
-    DIRECTION,
-    activation_attrs,
-    check_layer,
-    check_optional,
-)
 from kernelserve.ir.schema import Attr, Input, Output
 from kernelserve.ir.shapes import Shape
 from kernelserve.ir.sizes import Size
@@ -58,7 +53,7 @@ def tape_shape(ctx: AnyArguments) -> tuple[Any, ...]:
 
 
 def _state_dtypes(ctx: AnyArguments) -> tuple[str, str]:
-    """Those of h and of c, as they are returned."""
+    """The dtypes of h and of c, as they are returned."""
     return (
         (ctx.dtype("uint8"), "float32") if factor_dtypes(ctx) == _QUANTIZED else (ctx.dtype(),) * 2
     )
@@ -68,7 +63,7 @@ def _check_quantization(ctx: InferenceContext, units: Size) -> None:
     dtypes = factor_dtypes(ctx)
     if dtypes == _QUANTIZED:
         for depth in ctx["weight_x"].shape[0], units:
-            check_depth(depth, f"weight_x {ctx['weight_x']} or weight_h")
+            check_depth(depth, lambda: f"weight_x {ctx['weight_x']} or weight_h")
         if (dtype := ctx.dtype("uint8")) not in {"uint8", *FLOAT_DTYPES}:
             raise invalid_attribute(f"out_dtype must be uint8 or a float dtype, but is {dtype}")
         ctx.per_column("weight_scale", 4 * units)
@@ -81,13 +76,13 @@ def _check_quantization(ctx: InferenceContext, units: Size) -> None:
 
 
 def check_shapes(ctx: InferenceContext) -> dict[str, Shape]:
-    """Returns those of the outputs."""
-    _, _, sequences, units = check_layer(ctx, gates=4)
+    """Checks the inputs' shapes, and returns those of the outputs."""
+    _, _, sequences, units = recurrence.check_layer(ctx, gates=4)
     each_step, final = (*ctx["x"].shape[:-1], units), (sequences, units)
-    check_optional(ctx, "bias", (4 * units,), "4D")
-    check_optional(ctx, "peepholes", (3 * units,), "3D")
-    check_optional(ctx, "h0", final, "N, D")
-    check_optional(ctx, "c0", final, "N, D")
+    recurrence.check_optional(ctx, "bias", (4 * units,), "4D")
+    recurrence.check_optional(ctx, "peepholes", (3 * units,), "3D")
+    recurrence.check_optional(ctx, "h0", final, "N, D")
+    recurrence.check_optional(ctx, "c0", final, "N, D")
     return {"hidden": each_step, "h_n": final, "cell": each_step, "c_n": final}
 
 
@@ -134,29 +129,24 @@ FLOAT_ATTRS = (
         expected="an arrangement of i, f, c and o: 'ifco' for PyTorch and Keras, "
         "'cifo' for PaddlePaddle, 'iofc' for ONNX",
     ),
-    *DIRECTION,
+    *recurrence.DIRECTION,
     PRECISION,
-    *activation_attrs(_ROLES),
+    *recurrence.activation_attrs(_ROLES),
 )
 
 LSTM = Operator(
     name="lstm",
+    has_float64=False,
     doc="One LSTM layer, with optional peepholes, over a packed or padded ragged batch.",
     inputs=(
-        Input("x", "Packed [steps, M], or padded [T, N, M]"),
+        recurrence.SEQUENCES,
         Input("weight_x", "[M, 4D]", data=False, weight=True),
         Input("weight_h", "[D, 4D]", data=False, weight=True),
         Input("bias", "[4D]", optional=True, data=False, weight=True),
         Input("peepholes", "[3D], for i, f, o", optional=True, data=False, weight=True),
-        Input("h0", "[N, D]; zeros if absent", optional=True, data=False),
+        recurrence.H0,
         Input("c0", "[N, D]; zeros if absent", optional=True, data=False),
-        Input(
-            "lengths",
-            "[N], the steps in each sequence",
-            optional=True,
-            data=False,
-            indices=True,
-        ),
+        recurrence.LENGTHS,
     ),
     attrs=(
         *FLOAT_ATTRS,
@@ -164,8 +154,7 @@ LSTM = Operator(
         Attr("weight_scale", "scale", 1, "Of both int8 weights: one per column", runtime=True),
     ),
     outputs=(
-        Output("hidden", "`h` at every step, laid out like `x`; zeros in the padding"),
-        Output("h_n", "[N, D], `h` after each sequence's last step"),
+        *recurrence.HIDDEN,
         Output("c_n", "[N, D], `c` after each sequence's last step"),
         Output("cell", "`c` at every step", optional=True),
     ),
@@ -183,15 +172,12 @@ LSTM = Operator(
     packs_sequences=True,
 )
 
-_TAPED = Operator(
+_TAPED = replace(
+    LSTM,
     name="taped_lstm",
     doc="A float `lstm` that also keeps what its gradient needs.",
-    inputs=LSTM.inputs,
     attrs=FLOAT_ATTRS,
     outputs=(*LSTM.outputs, Output("tape", "For `taped_lstm_grad`", optional=True)),
-    infer=_infer,
-    lower=_lower,
-    vjp=_vjp,
     private=True,
 )
 

@@ -64,6 +64,7 @@ def _lower(ctx: LoweringContext) -> None:
 
 _PUBLIC = Operator(
     name="lstm_grad",
+    has_float64=False,
     doc="The gradients of a float `lstm`, given those of one or more of its outputs.",
     inputs=(
         *lstm.LSTM.inputs,

@@ -65,8 +65,15 @@ def _slices(ctx: AnyArguments) -> Iterator[tuple[int, Any, Any, int]]:
     return zip(axes, starts, ends, steps, strict=True)
 
 
+def _span(size: int, start: int, end: int, step: int) -> tuple[int, int]:
+    """The first index and the length of `range(size)[start:end:step]`, which would pin a size."""
+    low, high = (0, size) if step > 0 else (-1, size - 1)
+    first, last = (max(at + size, low) if at < 0 else min(at, high) for at in (start, end))
+    return first, max(-((first - last) // step), 0)
+
+
 def _sliced(size: int, start: int, end: int, step: int) -> int:
-    return len(range(size)[start:end:step])
+    return _span(size, start, end, step)[1]
 
 
 def _infer_slice(ctx: InferenceContext) -> Types:
@@ -75,15 +82,15 @@ def _infer_slice(ctx: InferenceContext) -> Types:
     starts = {}
     for axis, start, end, step in _slices(ctx):
         starts[axis] = start
-        if (start, step) != (0, 1) or not sizes.is_natural(end):
+        if start not in (0, -shape[axis]) or step != 1 or not sizes.is_natural(end):
             shape[axis] = sizes.deferred(_sliced, shape[axis], start, end, step)
         elif not sizes.exceeds(end, sizes.LARGEST):
             shape[axis] = sizes.minimum(shape[axis], end)
     for axis in sorted(squeezed, reverse=True):
-        where = f"axis {axis} of x {ctx['x']}"
-        if (size := shape.pop(axis)) == 0 and axis in starts:
-            raise mismatch(f"index {starts[axis]} is out of range for {where}")
-        if sizes.differ(size, 1):
+        if sizes.differ(size := shape.pop(axis), 1):
+            where = f"axis {axis} of x {ctx['x']}"
+            if size == 0 and axis in starts:
+                raise mismatch(f"index {starts[axis]} is out of range for {where}")
             raise mismatch(f"squeeze needs one element along {where}, but the slice has {size}")
     added = ctx.attr("unsqueeze") or ()
     rank = len(shape) + len(added)
@@ -97,13 +104,13 @@ def _infer_slice(ctx: InferenceContext) -> Types:
 
 def _window(ctx: LoweringContext, whole: Concrete) -> Placement:
     """Where the slice lies in a tensor of this shape."""
-    ranges = [range(size) for size in whole]
+    shape, strides, offset = list(whole), list(strides_of(whole)), 0
     for axis, start, end, step in _slices(ctx):
-        ranges[axis] = ranges[axis][start:end:step]
-    shape, along = tuple(map(len, ranges)), list(zip(ranges, strides_of(whole), strict=True))
-    offset = sum(picked.start * stride for picked, stride in along)
-    strides = tuple(picked.step * stride if len(picked) > 1 else 0 for picked, stride in along)
-    return Placement(shape, offset, strides, 0, strides_of(shape))
+        first, shape[axis] = _span(whole[axis], start, end, step)
+        offset += first * strides[axis]
+        strides[axis] *= step
+    strides = [stride if size > 1 else 0 for size, stride in zip(shape, strides, strict=True)]
+    return Placement(tuple(shape), offset, tuple(strides), 0, strides_of(shape))
 
 
 def _reversed(place: Placement) -> Placement:
@@ -180,14 +187,12 @@ def _cast_vjp(ctx: Backward) -> Gradients:
     return {"x": None if is_rounded else ctx.grad}
 
 
-_X = Input("x", "Any tensor")
 _MATRIX = [[1, 2, 3], [4, 5, 6]]
 _SIZES = "integers, or arithmetic on names of dimensions"
 
 _RESHAPE = Operator(
     name="reshape",
     doc="The same elements in another shape. In a program it costs nothing.",
-    inputs=(_X,),
     attrs=(Attr("shape", "dims", None, f"The sizes: {_SIZES}, and one -1", required=True),),
     outputs=(Output("out", "The reshaped tensor"),),
     infer=_infer_reshape,
@@ -199,7 +204,6 @@ _RESHAPE = Operator(
 _TRANSPOSE = Operator(
     name="transpose",
     doc="Reorders the axes, as `numpy.transpose`.",
-    inputs=(_X,),
     attrs=(Attr("axes", "axes", None, "The new order; reversed if absent"),),
     outputs=(Output("out", "The transposed tensor"),),
     infer=_infer_transpose,
@@ -211,7 +215,6 @@ _TRANSPOSE = Operator(
 _SLICE = Operator(
     name="slice",
     doc="`x[start:end:step]` along some axes, by Python's rules.",
-    inputs=(_X,),
     attrs=(
         Attr("starts", "dims", None, f"Where each slice starts: {_SIZES}", required=True),
         Attr("ends", "dims", None, f"Where each slice stops: {_SIZES}", required=True),
@@ -230,7 +233,6 @@ _SLICE = Operator(
 _UNSLICE = Operator(
     name="unslice",
     doc="Zeros, with `x` where `slice` would take it from.",
-    inputs=(_X,),
     attrs=(*_SLICE.attrs[:-1], Attr("shape", "dims", None, "The result's sizes", required=True)),
     outputs=(Output("out", "The larger tensor"),),
     infer=lambda ctx: {"out": TensorType(ctx.moved_dtype(), ctx.attr("shape"))},
@@ -253,9 +255,7 @@ _CONCAT = Operator(
 _CAST = Operator(
     name="cast",
     doc="As `ndarray.astype`. To an integer, a float truncates and saturates, and NaN gives 0.",
-    inputs=(_X,),
     attrs=(Attr("dtype", "dtype", None, "The new dtype; required unless `out_dtype` is given"),),
-    outputs=(Output("out", "Shaped like `x`"),),
     infer=_infer_cast,
     lower=_cast,
     vjp=_cast_vjp,

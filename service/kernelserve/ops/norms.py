@@ -9,13 +9,15 @@ from typing import NamedTuple
 from kernelserve import _native
 from kernelserve.ir import sizes
 from kernelserve.ir.backward import Backward, Gradients
+from kernelserve.ir.formula import apply, of
 from kernelserve.ir.inference import InferenceContext, invalid_attribute, mismatch
 from kernelserve.ir.operator import Operator, Types
-from kernelserve.ir.schema import Attr, Input, Output
-from kernelserve.ir.terms import Term, term
+from kernelserve.ir.schema import Attr, Input
 from kernelserve.ir.types import TensorType
 from kernelserve.lowering.context import LoweringContext
 from kernelserve.lowering.cost import ELEMENT_WORK, ROW_WORK
+from kernelserve.lowering.formula import evaluate
+from kernelserve.lowering.norms import affine, normalize
 
 from .layer_norm import check_epsilon, infer_rows
 
@@ -41,7 +43,7 @@ def _infer_group_norm(ctx: InferenceContext) -> Types:
         )
     for name in ("scale", "bias"):
         if name in ctx.inputs:
-            ctx.shaped(name, (channels,), f"for the channels of x {x}")
+            ctx.shaped(name, (channels,), "for the channels of", "x")
     return {"out": TensorType(ctx.dtype(), x.shape)}
 
 
@@ -57,6 +59,11 @@ def _lower_group_norm(ctx: LoweringContext) -> None:
 
 def _emit(ctx: LoweringContext, shape: _Groups, *, centered: bool) -> None:
     builder, x = ctx.builder, ctx["x"]
+    if ctx.is_float64:
+        normal = normalize(builder, x.view(shape), [2, 3], ctx.attr("epsilon"), centered=centered)
+        value = affine(normal.out, ctx.get("scale"), ctx.get("bias"), (*shape[1:3], 1))
+        ctx.give(evaluate(builder, value, shape, "float64"))
+        return
     out = ctx.results["out"] = builder.new(ctx.dtype(), x.shape)
     if out.size:
         builder.emit(
@@ -68,14 +75,14 @@ def _emit(ctx: LoweringContext, shape: _Groups, *, centered: bool) -> None:
 
 
 def _rms_norm_vjp(ctx: Backward) -> Gradients:
-    x, scale, grad = ctx["x"], ctx.get("scale"), term(ctx.grad)
+    x, scale, grad = ctx["x"], ctx.get("scale"), of(ctx.grad)
     axes = range(ctx.attr("axis") % x.rank, x.rank)
     row = x.shape[axes.start :]
     count = ctx.count(sizes.product(row))
-    mean_square = term(ctx.total(term(x) * x, axes)) / count
-    inverse = ctx.value(term(1) / Term("sqrt", mean_square + ctx.attr("epsilon")))
-    normal, scaled = term(x) * inverse, grad * ctx.reshape(scale, row) if scale else grad
-    along_normal = ctx.value(term(ctx.total(scaled * normal, axes)) / count)
+    mean_square = of(ctx.total(of(x) * x, axes)) / count
+    inverse = ctx.value(of(1) / apply("sqrt", mean_square + ctx.attr("epsilon")))
+    normal, scaled = of(x) * inverse, grad * ctx.reshape(scale, row) if scale else grad
+    along_normal = ctx.value(of(ctx.total(scaled * normal, axes)) / count)
     return {
         "x": (scaled - normal * along_normal) * inverse,
         "scale": scale and ctx.reshape(ctx.sum_to(grad * normal, row), scale.shape),
@@ -88,7 +95,7 @@ def _group_norm_vjp(ctx: Backward) -> Gradients:
     each_channel = (groups, channels // groups, 1)
     shape = (samples, *each_channel[:2], sizes.product(positions))
     rows = {"x": ctx.reshape(ctx["x"], shape), "axis": 2, "epsilon": ctx.attr("epsilon")}
-    grad = scaled = term(ctx.reshape(ctx.grad, shape))
+    grad = scaled = of(ctx.reshape(ctx.grad, shape))
     if scale := ctx.get("scale"):
         scaled = grad * ctx.reshape(scale, each_channel)
     normal = ctx.add("layer_norm", **rows, out_dtype="float32")
@@ -114,7 +121,6 @@ OPERATORS = (
             Attr("axis", "int", -1, "The first normalised dimension"),
             Attr("epsilon", "number", 2**-23, "Added to the mean; float32's own, as in PyTorch"),
         ),
-        outputs=(Output("out", "Shaped like `x`"),),
         infer=infer_rows,
         lower=_lower_rms_norm,
         vjp=_rms_norm_vjp,
@@ -129,7 +135,6 @@ OPERATORS = (
             Attr("groups", "int", None, "How many groups the channels form", required=True),
             Attr("epsilon", "number", 1e-5, "Added to the variance"),
         ),
-        outputs=(Output("out", "Shaped like `x`"),),
         infer=_infer_group_norm,
         lower=_lower_group_norm,
         vjp=_group_norm_vjp,

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from kernelserve import _native
 from kernelserve.ir import windows
 from kernelserve.ir.arguments import AnyArguments
+from kernelserve.ir.formula import Formula, of
 from kernelserve.ir.inference import InferenceContext, invalid_attribute
 from kernelserve.ir.operator import Operator, Types
 from kernelserve.ir.schema import Attr, Output
@@ -17,13 +18,15 @@ from kernelserve.ir.types import TensorType
 from kernelserve.ir.windows import Axis, Images, Window, per_axis
 from kernelserve.lowering import exact_windows
 from kernelserve.lowering.blocks import (
+    LONG_ROW,
     from_channels_last,
+    reduce_axes,
     sum_axes,
     to_channels_last,
 )
 from kernelserve.lowering.context import LoweringContext
 from kernelserve.lowering.cost import ELEMENT_WORK
-from kernelserve.lowering.formula import Formula, evaluate, of
+from kernelserve.lowering.formula import evaluate
 from kernelserve.lowering.slots import Slot
 
 from .quantization import BYTE_DTYPES
@@ -54,6 +57,8 @@ def _pooling(ctx: AnyArguments) -> _Pooling:
 
 def _infer_max(ctx: InferenceContext) -> Types:
     x, shape = ctx["x"], _pooling(ctx).out.shape
+    if ctx.wants("indices"):
+        ctx.refuse_float64("the indices of max_pool")
     dtype = ctx.dtype(x.dtype if x.dtype in BYTE_DTYPES else None)
     return {"out": TensorType(dtype, shape), "indices": TensorType("int64", shape)}
 
@@ -104,10 +109,24 @@ def _indices(ctx: LoweringContext, pool: _Pooling, x: Slot) -> Slot:
     return _emit(ctx, pool, x, "int64", build, passes=8)
 
 
+def _covered_axes(pool: _Pooling) -> range | None:
+    """The spatial axes, if one window covers them all. A reduction is quick in either layout."""
+    axes = pool.window.placed()
+    if not all(a.kernel == a.extent == a.size and not a.before + a.after for a in axes):
+        return None
+    first = 1 if pool.x.channels_last else 2
+    return range(first, first + len(axes))
+
+
 def _lower_max(ctx: LoweringContext) -> None:
-    pool = _pooling(ctx)
-    x = to_channels_last(ctx.builder, ctx["x"], pool.x.channels_last)
-    if ctx.wants("out") and ctx.is_exact and x.dtype not in BYTE_DTYPES:
+    pool, exact = _pooling(ctx), ctx.is_exact or ctx.is_float64
+    is_long = math.prod(pool.x.sizes) > LONG_ROW and not ctx.wants("indices")
+    if is_long and (spatial := _covered_axes(pool)):
+        largest = reduce_axes(ctx.builder, "maximum", ctx.operand("x"), spatial, exact=exact)
+        ctx.compute(largest, exact=exact)
+        return
+    x = to_channels_last(ctx.builder, ctx.operand("x"), pool.x.channels_last)
+    if ctx.wants("out") and exact and x.dtype not in BYTE_DTYPES:
         ctx.give(_exactly(ctx, pool, of(exact_windows.maxima(ctx.builder, x, pool.window))))
     elif ctx.wants("out"):
         ctx.results["out"] = _pooled(ctx, pool, x, "maximum", ctx.form()[0])
@@ -116,20 +135,17 @@ def _lower_max(ctx: LoweringContext) -> None:
 
 
 def _lower_average(ctx: LoweringContext) -> None:
-    builder, x, pool = ctx.builder, ctx["x"], _pooling(ctx)
-    whole = (
-        a.kernel == a.extent == a.size and not a.before + a.after for a in pool.window.placed()
-    )
-    if all(whole):  # one window covers it all, and a sum is quick in either layout
-        spatial = range(1, x.rank - 1) if pool.x.channels_last else range(2, x.rank)
-        total = sum_axes(builder, x, spatial, exact=ctx.is_exact)
-        ctx.compute(of(total) / math.prod(pool.x.sizes), exact=ctx.is_exact)
+    builder, x, pool = ctx.builder, ctx.operand("x"), _pooling(ctx)
+    exact = ctx.is_exact or ctx.is_float64
+    if spatial := _covered_axes(pool):
+        total = sum_axes(builder, x, spatial, exact=exact)
+        ctx.compute(of(total) / math.prod(pool.x.sizes), exact=exact)
         return
     x, padded_too = (
         to_channels_last(builder, x, pool.x.channels_last),
         ctx.attr("count_include_pad"),
     )
-    if ctx.is_exact:
+    if exact:
         means = exact_windows.means(builder, x, pool.window, count_padding=padded_too)
         ctx.give(_exactly(ctx, pool, means))
     else:
@@ -184,7 +200,7 @@ OPERATORS = (
         outputs=(_OUT,),
         infer=_infer_average,
         lower=_lower_average,
-        integers="computes",
+        integers="rounds",
         example=_EXAMPLE,
     ),
 )

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from kernelserve.ir import shapes, sizes
 from kernelserve.ir.backward import Backward, Gradients
+from kernelserve.ir.formula import Formula, of
 from kernelserve.ir.graph import Value
-from kernelserve.ir.terms import Term, term
 
 from . import scaling
 from .derivatives import through
@@ -25,7 +25,7 @@ def matmul_vjp(ctx: Backward) -> Gradients:
     grad = for_residual = scaling.real_grad(ctx)
     if before:
         dtype = ctx.grad.dtype if ctx.has_forward else "float32"
-        grad = term(ctx.value(through(ctx.attr("activation"), grad, *before), dtype))
+        grad = of(ctx.value(through(ctx.attr("activation"), grad, *before), dtype))
     # As in NumPy, a vector is a row on the left and a column on the right.
     x, y = ctx["x"], ctx["y"]
     flip_x, flip_y = ctx.attr("transpose_x") and x.rank > 1, ctx.attr("transpose_y") and y.rank > 1
@@ -35,14 +35,14 @@ def matmul_vjp(ctx: Backward) -> Gradients:
 
 
 def _around_activation(ctx: Backward) -> tuple[Value, Value]:
-    """What goes in and what comes out. Unless the result will do, it takes the step apart."""
+    """The activation's input and output. Unless the result serves as both, the step is unfused."""
     is_last = not ctx.get("residual") and scaling.is_unscaled(ctx, "out")
     if ctx.attr("activation") == "relu" and is_last and ctx.known_out:
         return ctx.out, ctx.out
     later = dict.fromkeys(("activation", "residual", "out_scale", "out_zero_point"))
     linear = ctx.add("matmul", **{**ctx.arguments, **later, "out_dtype": "float32"})
     activated = ctx.add(ctx.attr("activation"), x=linear)
-    out = term(activated) + residual if (residual := ctx.get("residual")) else term(activated)
+    out = of(activated) + residual if (residual := ctx.get("residual")) else of(activated)
     if scale := scaling.factor(ctx, "out_scale"):
         out /= scale
     if zero_point := scaling.factor(ctx, "out_zero_point"):
@@ -51,14 +51,14 @@ def _around_activation(ctx: Backward) -> tuple[Value, Value]:
     return linear, activated
 
 
-def _floats(ctx: Backward, x: Term) -> Value:
+def _floats(ctx: Backward, x: Formula) -> Value:
     """A product would take two 8-bit factors for integers."""
     value = ctx.value(x)
     return ctx.value(value, "float32") if value.dtype in BYTE_DTYPES else value
 
 
 def _factors(
-    ctx: Backward, grad_out: Term, x: Value, y: Value, flip_x: bool = False, flip_y: bool = False
+    ctx: Backward, grad_out: Formula, x: Value, y: Value, flip_x: bool = False, flip_y: bool = False
 ) -> dict[str, Value]:
     """`x` and `y` are the inputs as batches of matrices, which may be stored transposed."""
     batch = shapes.broadcast(x.shape[:-2], y.shape[:-2]) or ()

@@ -19,7 +19,7 @@ from kernelserve.ir.types import TensorType
 from kernelserve.lowering import gemm
 from kernelserve.lowering.blocks import cast
 from kernelserve.lowering.context import LoweringContext
-from kernelserve.lowering.formula import apply, evaluate, of
+from kernelserve.lowering.formula import evaluate
 from kernelserve.lowering.gemm import Epilogue, Matrices
 from kernelserve.lowering.slots import Slot
 
@@ -35,14 +35,14 @@ from .quantization import (
 )
 from .unary import ACTIVATION
 
+_ZERO_POINTS = ("x_zero_point", "y_zero_point")
+
 
 class _Product(NamedTuple):
     x: Matrices
     y: Matrices
     shape: Concrete  # of the result, as the caller sees it
-    bias: Slot | None = None
-    activation: str | None = None
-    residual: Slot | None = None
+    epilogue: Epilogue = Epilogue()
     precision: str = "float32"
 
 
@@ -76,11 +76,12 @@ def _infer_matmul(ctx: InferenceContext) -> Types:
     # As in NumPy, a vector is a row on the left and a column on the right.
     *rows, x_columns = x.shape[-2:][:: -1 if ctx.attr("transpose_x") else 1]
     y_rows, *columns = y.shape[-2:][:: -1 if ctx.attr("transpose_y") else 1]
-    clash = f"cannot multiply x {x} by y {y}"
     if sizes.differ(x_columns, y_rows):
-        raise mismatch(f"{clash}: x's {x_columns} columns must match y's {y_rows} rows")
+        raise mismatch(
+            f"cannot multiply x {x} by y {y}: x's {x_columns} columns must match y's {y_rows} rows"
+        )
     if (batch := shapes.broadcast(x.shape[:-2], y.shape[:-2])) is None:
-        raise mismatch(f"{clash}: their batch dimensions must broadcast")
+        raise mismatch(f"cannot multiply x {x} by y {y}: their batch dimensions must broadcast")
     shape = (*batch, *rows, *columns)
     for name in ("bias", "residual"):
         if (given := ctx.get(name)) and not shapes.may_stretch(given.shape, shape):
@@ -98,7 +99,7 @@ def _is_quantized(ctx: AnyArguments, depth: Size) -> bool:
 
 def _result(ctx: InferenceContext, shape: Shape, depth: Size, columns: Size) -> Types:
     if _is_quantized(ctx, depth):
-        check_depth(depth, f"x {ctx['x']} by y {ctx['y']}")
+        check_depth(depth, lambda: f"x {ctx['x']} by y {ctx['y']}")
     ctx.per_column("y_scale", columns)
     ctx.per_column("y_zero_point", columns)
     return {"out": TensorType(ctx.dtype(), shape)}
@@ -118,9 +119,7 @@ def _matmul(ctx: LoweringContext, shape: Concrete) -> _Product:
         Matrices(x, ctx.attr("transpose_x")) if x.rank > 1 else Matrices(x.view((1, x.size))),
         Matrices(y, ctx.attr("transpose_y")) if y.rank > 1 else Matrices(y.view((y.size, 1))),
         shape,
-        ctx.get("bias"),
-        ctx.attr("activation"),
-        ctx.get("residual"),
+        Epilogue(ctx.get("bias"), ctx.attr("activation"), ctx.get("residual")),
     )
 
 
@@ -128,16 +127,18 @@ def _real_matrices(ctx: LoweringContext, name: str, matrices: Matrices) -> Matri
     """Applies a scale and a zero point, if there are any, to an operand of a float product."""
     x, transposed = matrices
     value = real(ctx, name, x, transposed=transposed)
-    if value.plain and x.dtype not in BYTE_DTYPES:  # the kernel would take 8 bits for integers
+    # The float32 kernel widens any other dtype itself, but would take 8 bits for integers.
+    if value.plain and x.dtype not in BYTE_DTYPES and not ctx.is_float64:
         return matrices
-    return Matrices(evaluate(ctx.builder, value, x.shape, "float32"), transposed)
+    dtype = "float64" if ctx.is_float64 else "float32"
+    return Matrices(evaluate(ctx.builder, value, x.shape, dtype), transposed)
 
 
 def _compute(
     ctx: LoweringContext, product: _Product, dtype: str, quantization: tuple[Slot | None, ...]
 ) -> Slot:
     """Fuses what the kernel can, and leaves the rest to one elementwise pass."""
-    x, y, shape, bias, activation, residual, precision = product
+    x, y, shape, (bias, activation, residual, _), precision = product
     builder = ctx.builder
     fused = Epilogue(quantization=quantization)
     if bias is None or (bias.size == y.columns and bias.shape[-1:] == shape[-1:] == (y.columns,)):
@@ -147,28 +148,33 @@ def _compute(
             fused, residual = fused._replace(residual=residual), None
     if not bias and not residual:
         return gemm.multiply(builder, x, y, dtype, fused, precision).view(shape)
-    value = of(gemm.multiply(builder, x, y, "float32", fused, precision).view(shape))
-    value = apply(activation, value + bias if bias else value)
-    return evaluate(builder, value + residual if residual else value, shape, dtype)
+    value = gemm.multiply(builder, x, y, "float32", fused, precision).view(shape)
+    return evaluate(builder, Epilogue(bias, activation, residual).applied(value), shape, dtype)
 
 
 def _lower_exact(ctx: LoweringContext, product: _Product) -> None:
-    x, y, shape, bias, activation, residual, _ = product
-    dtype = "int64" if bias or activation or residual else ctx.dtype()
-    value = of(gemm.multiply_exact(ctx.builder, x, y, dtype).view(shape))
-    value = apply(activation, value + bias if bias else value)
-    ctx.compute(value + residual if residual else value, exact=True)
+    x, y, shape, epilogue, _ = product
+    dtype = "int64" if any(epilogue) else ctx.dtype()
+    if ctx.is_float64:
+        x, y, dtype = _real_matrices(ctx, "x", x), _real_matrices(ctx, "y", y), "float64"
+    value = gemm.multiply_exact(ctx.builder, x, y, dtype).view(shape)
+    ctx.compute(to_output(ctx, epilogue.applied(value)), exact=True)
 
 
 def _lower(arrange: Callable[[LoweringContext, Concrete], _Product], ctx: LoweringContext) -> None:
     dtype, shape = ctx.form()
     product = arrange(ctx, shape)
-    if ctx.is_exact and product.activation in (None, "relu"):
+    if ctx.is_exact and product.epilogue.activation in (None, "relu"):
+        return _lower_exact(ctx, product)
+    is_quantized = _is_quantized(ctx, product.x.columns)
+    # The 8-bit kernel keeps all the digits of plain sums.
+    is_plain = not product.epilogue.activation and ctx.inputs.keys() <= {"x", "y", *_ZERO_POINTS}
+    if ctx.is_float64 and not (is_quantized and is_plain):
         return _lower_exact(ctx, product)
     quantization: tuple[Slot | None, ...] = ()
-    if _is_quantized(ctx, product.x.columns):
+    if is_quantized:
         terms = "x_scale", "x_zero_point", "y_scale", "y_zero_point"
-        quantization = tuple(map(ctx.runtime, terms))
+        quantization = tuple(ctx.runtime(name, "float32") for name in terms)
     else:
         x, y = _real_matrices(ctx, "x", product.x), _real_matrices(ctx, "y", product.y)
         product = product._replace(x=x, y=y, precision=ctx.attr("precision"))

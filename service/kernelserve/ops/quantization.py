@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import partial
 
 from kernelserve import _native
 from kernelserve.ir import sizes
 from kernelserve.ir.arguments import AnyArguments
+from kernelserve.ir.formula import Formula, apply, of
 from kernelserve.ir.inference import InferenceContext, invalid_attribute, mismatch
 from kernelserve.ir.operator import Operator, Types
 from kernelserve.ir.schema import Attr, Input, Output
@@ -15,12 +17,13 @@ from kernelserve.ir.types import TensorType
 from kernelserve.lowering import gemm
 from kernelserve.lowering.context import LoweringContext
 from kernelserve.lowering.cost import ELEMENT_WORK
-from kernelserve.lowering.formula import Expression, Formula, apply, of
+from kernelserve.lowering.formula import Expression
 from kernelserve.lowering.slots import Slot
 
 from . import scaling
 
 BYTE_DTYPES = frozenset({"int8", "uint8"})
+BYTE_VALUES = 256
 # What a layer rounds its float factors to. passes/precision.py decides.
 PRECISION = Attr(
     "precision", "dtype", "float32", "Of the products", differentiable=False, private=True
@@ -64,11 +67,11 @@ def is_scaled(ctx: AnyArguments, *names: str) -> bool:
     return any(f"{name}_{part}" in ctx.inputs for name in names for part in ("scale", "zero_point"))
 
 
-def check_depth(depth: Size, described: str) -> None:
+def check_depth(depth: Size, described: Callable[[], str]) -> None:
     if sizes.exceeds(depth, gemm.DEEPEST):
         raise mismatch(
             f"an int8 product is exact only up to an inner size of {gemm.DEEPEST}, "
-            f"but {described} has {depth}. Split it, or cast to float32."
+            f"but {described()} has {depth}. Split it, or cast to float32."
         )
 
 
@@ -107,6 +110,26 @@ def _lower_dynamic(ctx: LoweringContext) -> None:
     )
 
 
+def _infer_lookup(ctx: InferenceContext) -> Types:
+    x, table = ctx["x"], ctx["table"]
+    if {x.dtype, table.dtype} - BYTE_DTYPES:
+        raise mismatch(f"x and table must be 8-bit, but are {x.dtype} and {table.dtype}")
+    fits = len(table.shape) > 1 and table.shape[-1] in (1, *x.shape[-1:])
+    if not fits or table.shape[:-1] != (BYTE_VALUES, *[1] * (len(table.shape) - 2)):
+        raise mismatch(
+            f"table must have {BYTE_VALUES} rows, and one column or those of x {list(x.shape)}, "
+            f"but is {list(table.shape)}"
+        )
+    return {"out": TensorType(table.dtype, x.shape)}
+
+
+def _lower_lookup(ctx: LoweringContext) -> None:
+    x, table, out = ctx["x"], ctx["table"], ctx.builder.new(*ctx.form("out"))
+    kernel = partial(_native.byte_lookup, table.shape[-1])
+    ctx.builder.emit(kernel, [x, table], [out], work=x.size * ELEMENT_WORK)
+    ctx.give(out)
+
+
 OPERATORS = (
     Operator(
         name="quantize",
@@ -143,6 +166,18 @@ OPERATORS = (
         ),
         infer=_infer_dynamic,
         lower=_lower_dynamic,
+        private=True,
+    ),
+    Operator(
+        name="byte_lookup",
+        doc="`table[x, column]`, with the bits of `x` read as unsigned.",
+        inputs=(
+            Input("x", "int8 or uint8"),
+            Input("table", "int8 or uint8 [256, 1, ..., C]. C is 1 or the last size of `x`"),
+        ),
+        outputs=(Output("out", "Shaped like `x`, of the dtype of `table`"),),
+        infer=_infer_lookup,
+        lower=_lower_lookup,
         private=True,
     ),
 )

@@ -9,11 +9,11 @@ from functools import partial
 from kernelserve.ir import sizes
 from kernelserve.ir.arguments import AnyArguments
 from kernelserve.ir.backward import Backward, Gradients
+from kernelserve.ir.formula import apply, of
 from kernelserve.ir.graph import Value
 from kernelserve.ir.inference import InferenceContext, mismatch
 from kernelserve.ir.operator import Operator, Types
-from kernelserve.ir.schema import Attr, Input, Output
-from kernelserve.ir.terms import Term, term
+from kernelserve.ir.schema import Attr, Output
 from kernelserve.ir.types import TensorType
 from kernelserve.lowering.blocks import (
     arg_extreme,
@@ -23,8 +23,7 @@ from kernelserve.lowering.blocks import (
     sum_to,
 )
 from kernelserve.lowering.context import LoweringContext
-from kernelserve.lowering.formula import Formula, of, wrapped
-from kernelserve.lowering.slots import Slot
+from kernelserve.lowering.formula import wrapped
 from kernelserve.wire import FLOAT_DTYPES
 
 
@@ -42,14 +41,11 @@ def _infer(ctx: InferenceContext, natural: str | None = None) -> Types:
     return {"out": TensorType(ctx.dtype(natural), shape)}
 
 
-def _scaled(ctx: LoweringContext, value: Slot, mean: bool) -> Formula:
-    count = math.prod(ctx["x"].shape[axis] for axis in reduced_axes(ctx))
-    return of(value) / count if mean else of(value)
-
-
 def _lower(mean: bool, ctx: LoweringContext) -> None:
-    total = sum_axes(ctx.builder, ctx["x"], reduced_axes(ctx), exact=ctx.is_exact)
-    ctx.compute(_scaled(ctx, total.view(ctx.form()[1]), mean), exact=ctx.is_exact)
+    x, axes, exact = ctx.operand("x"), reduced_axes(ctx), ctx.is_exact or ctx.is_float64
+    total = of(sum_axes(ctx.builder, x, axes, exact=exact).view(ctx.form()[1]))
+    count = math.prod(x.shape[axis] for axis in axes)
+    ctx.compute(total / count if mean else total, exact=ctx.is_exact)
 
 
 def _with_axes(ctx: Backward, reduced: Value) -> Value:
@@ -67,25 +63,25 @@ def _sum_vjp(ctx: Backward) -> Gradients:
 def _mean_vjp(ctx: Backward) -> Gradients:
     x = ctx["x"]
     count = ctx.count(sizes.product(x.shape[axis] for axis in reduced_axes(ctx.types)))
-    share = ctx.value(term(_with_axes(ctx, ctx.grad)) / count, ctx.dtype("x"))
+    share = ctx.value(of(_with_axes(ctx, ctx.grad)) / count, ctx.dtype("x"))
     return {"x": ctx.broadcast(share, x.shape)}
 
 
 def _extreme_vjp(ctx: Backward) -> Gradients:
-    """Equal elements share it, as with torch.amax."""
+    """Equal elements share the gradient, as with torch.amax."""
     x, out = ctx["x"], ctx.out
     if out.dtype != x.dtype:  # which may have rounded it
         out = ctx.add(ctx.node.operator.name, **{**ctx.arguments, "out_dtype": "float32"})
-    hits = Term("equal", x, _with_axes(ctx, out))
-    return {"x": term(_with_axes(ctx, ctx.grad)) / ctx.total(hits, reduced_axes(ctx.types)) * hits}
+    hits = apply("equal", x, _with_axes(ctx, out))
+    return {"x": of(_with_axes(ctx, ctx.grad)) / ctx.total(hits, reduced_axes(ctx.types)) * hits}
 
 
 def _product_vjp(ctx: Backward) -> Gradients:
     """The product of the other elements, which dividing cannot give where there is a zero."""
     x, axes = ctx["x"], tuple(reduced_axes(ctx.types))
-    is_zero, nonzero = Term("equal", x, 0), Term("where", x, x, 1)
+    is_zero, nonzero = apply("equal", x, 0), apply("where", x, x, 1)
     product = ctx.add("reduce_product", x=nonzero, axis=axes, keepdims=True)
-    others = (term(product) / nonzero).only(Term("equal", ctx.total(is_zero, axes), is_zero))
+    others = (of(product) / nonzero).only(apply("equal", ctx.total(is_zero, axes), is_zero))
     return {"x": others * _with_axes(ctx, ctx.grad)}
 
 
@@ -95,9 +91,10 @@ def _lower_sum_to(ctx: LoweringContext) -> None:
 
 
 def _lower_fold(function: str, ctx: LoweringContext) -> None:
-    x, (dtype, shape) = ctx["x"], ctx.form()
-    exact = FLOAT_DTYPES.isdisjoint((x.dtype, dtype))
-    wraps = exact and function == "multiply" and dtype != "bool"
+    x, (dtype, shape) = ctx.operand("x"), ctx.form()
+    is_integral = FLOAT_DTYPES.isdisjoint((x.dtype, dtype))
+    exact = is_integral or ctx.is_float64
+    wraps = is_integral and function == "multiply" and dtype != "bool"
     function = "wrapping_multiply" if wraps else function
     folded = reduce_axes(ctx.builder, function, x, reduced_axes(ctx), exact=exact).view(shape)
     ctx.compute(wrapped(folded, dtype) if wraps else folded, exact=exact)
@@ -123,8 +120,8 @@ def _infer_cumsum(ctx: InferenceContext) -> Types:
 
 
 def _lower_cumsum(ctx: LoweringContext) -> None:
-    (axis,), exclusive = ctx.axes("axis", ctx["x"]), ctx.attr("exclusive")
-    ctx.give(cumsum(ctx.builder, ctx["x"], axis, exclusive=exclusive, reverse=ctx.attr("reverse")))
+    (axis,), flags = ctx.axes("axis", ctx["x"]), {n: ctx.attr(n) for n in ("exclusive", "reverse")}
+    ctx.give(cumsum(ctx.builder, ctx["x"], axis, exact=ctx.is_float64, **flags))
 
 
 def _cumsum_vjp(ctx: Backward) -> Gradients:
@@ -132,7 +129,6 @@ def _cumsum_vjp(ctx: Backward) -> Gradients:
     return {"x": ctx.add("cumsum", **given)}
 
 
-_X = Input("x", "Any tensor")
 _KEEPDIMS = Attr("keepdims", "flag", False, "Keep the reduced axes, with size 1")
 _MATRIX = [[1, 2, 3], [4, 5, 6]]
 
@@ -148,13 +144,12 @@ def _reduction(
     return Operator(
         name=f"reduce_{kind}",
         doc=doc,
-        inputs=(_X,),
         attrs=(Attr("axis", "axes", None, "An axis or a list of them; all if absent"), _KEEPDIMS),
         outputs=(Output("out", "`x` without those axes"),),
         infer=_infer,
         lower=lower,
         vjp=vjp,
-        integers="computes",
+        integers="rounds" if kind == "mean" else "computes",
         example={"inputs": {"x": _MATRIX}, "attrs": {"axis": [1]}},
         private=private,
     )
@@ -164,7 +159,6 @@ def _place(name: str, function: str, *, private: bool = False) -> Operator:
     return Operator(
         name=name,
         doc=f"Where the first {function}, or else the first NaN, lies, as `numpy.{name}`.",
-        inputs=(_X,),
         attrs=(
             Attr("axis", "int", None, "The axis to search; the flattened tensor if absent"),
             _KEEPDIMS,
@@ -208,7 +202,6 @@ OPERATORS = (
     Operator(
         name="cumsum",
         doc="Running sums along an axis. Integers wrap.",
-        inputs=(_X,),
         attrs=(
             Attr("axis", "int", 0, "The axis to sum along"),
             Attr("exclusive", "flag", False, "Leave each element out of its own sum"),
@@ -223,7 +216,6 @@ OPERATORS = (
     Operator(
         name="sum_to",
         doc="Undoes a broadcast by summing, as a gradient must.",
-        inputs=(_X,),
         attrs=(Attr("shape", "dims", None, "Sizes that broadcast to `x`'s", required=True),),
         outputs=(Output("out", "The sums"),),
         infer=lambda ctx: {"out": TensorType(ctx.dtype(), ctx.attr("shape"))},

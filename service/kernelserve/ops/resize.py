@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import math
-import struct
 from fractions import Fraction
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
+
+import numpy as np
 
 from kernelserve import _native
 from kernelserve.errors import ServiceError
@@ -24,6 +25,17 @@ from kernelserve.lowering.context import LoweringContext
 from kernelserve.lowering.cost import ELEMENT_WORK
 from kernelserve.lowering.formula import evaluate
 from kernelserve.lowering.slots import Slot
+
+CoordinateMode = Literal[
+    "half_pixel",
+    "half_pixel_symmetric",
+    "pytorch_half_pixel",
+    "align_corners",
+    "asymmetric",
+    "tf_half_pixel_for_nn",
+]
+NearestMode = Literal["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"]
+AspectPolicy = Literal["stretch", "not_larger", "not_smaller"]
 
 _TAPS = {"nearest": 1, "linear": 2, "cubic": 4}
 _LONGEST = (1 << 31) - 1  # the kernel's positions are int32
@@ -71,6 +83,8 @@ def _stretches(ctx: AnyArguments) -> list[_Stretch]:
 def _infer(ctx: InferenceContext) -> Types:
     outs = {each.axis: each.out for each in _stretches(ctx)}
     shape = tuple(outs.get(axis, size) for axis, size in enumerate(ctx["x"].shape))
+    if ctx.attr("mode") != "nearest":
+        ctx.refuse_float64(f"{ctx.attr('mode')} resizing")
     dtype = ctx.moved_dtype() if ctx.attr("mode") == "nearest" else ctx.dtype()
     return {"out": TensorType(dtype, shape)}
 
@@ -80,12 +94,30 @@ def _to_size(axis: int, size: Size, out: Size) -> _Stretch:
 
 
 def _by_scale(axis: int, size: Size, scale: float) -> _Stretch:
-    """A float32 stands for the simple fraction that rounds to it, so that 0.7 of 10 is 7."""
-    ratio = Fraction(scale).limit_denominator(4096)
-    if struct.pack("f", ratio) != struct.pack("f", scale):
-        ratio = Fraction(scale)
-    numerator, denominator = ratio.as_integer_ratio()
-    return _Stretch(axis, size, size * numerator // denominator, numerator, denominator)
+    """For placing the samples, a float32 stands for the simple fraction that rounds to it."""
+    exact = Fraction(float(np.float32(scale)))
+    ratio = exact.limit_denominator(4096)
+    numerator, denominator = (
+        ratio if np.float32(float(ratio)) == float(exact) else exact
+    ).as_integer_ratio()
+    if 1 in exact.as_integer_ratio():  # float32 loses nothing, so later steps may know the size
+        out = size * numerator // denominator
+    else:
+        out = sizes.deferred(_scaled_length, size, *exact.as_integer_ratio())
+    return _Stretch(axis, size, out, numerator, denominator)
+
+
+def _product(size: int, numerator: int, denominator: int) -> float:
+    """ONNX Runtime works out a length in float32, and exporters choose their scales to suit."""
+    return float(np.float32(size) * np.float32(numerator / denominator))
+
+
+def _scaled_length(size: int, numerator: int, denominator: int) -> int:
+    return int(_product(size, numerator, denominator))
+
+
+def _nearest_length(size: int, numerator: int, denominator: int) -> int:
+    return int(_product(size, numerator, denominator) + 0.5)
 
 
 def _in_proportion(stretches: list[_Stretch], policy: str) -> list[_Stretch]:
@@ -93,7 +125,7 @@ def _in_proportion(stretches: list[_Stretch], policy: str) -> list[_Stretch]:
     is_least, pairs = policy == "not_larger", [n for s in stretches for n in (s.out, s.size)]
     top, bottom = (sizes.deferred(_common_scale, part, is_least, *pairs) for part in (0, 1))
     return [
-        _Stretch(axis, size, (2 * size * top + bottom) // (2 * bottom), top, bottom)
+        _Stretch(axis, size, sizes.deferred(_nearest_length, size, top, bottom), top, bottom)
         for axis, size, *_ in stretches
     ]
 
@@ -138,30 +170,28 @@ def _placement(ctx: LoweringContext, stretch: _Stretch) -> tuple[int, int, int]:
     return int(step * divisor), int(start * divisor) + shift, divisor
 
 
-def _resize_axis(ctx: LoweringContext, x: Slot, stretch: _Stretch) -> Slot:
-    taps, (step, start, divisor) = _TAPS[ctx.attr("mode")], _placement(ctx, stretch)
-    axis, size, out_size, *_ = stretch
-    if size == out_size and step == divisor and 0 <= start < (divisor if taps == 1 else 1):
-        return x
-    if size > _LONGEST:
+def _changes(ctx: LoweringContext, stretch: _Stretch) -> bool:
+    step, start, divisor = _placement(ctx, stretch)
+    stays = 0 <= start < (divisor if ctx.attr("mode") == "nearest" else 1)
+    return not (stretch.size == stretch.out and step == divisor and stays)
+
+
+def _resize(ctx: LoweringContext, x: Slot, *stretches: _Stretch) -> Slot:
+    """Along one axis, or two that are neighbours."""
+    if any(each.size > _LONGEST for each in stretches):
         raise ServiceError(
             "too_large", f"a resized axis may have {_LONGEST:,} elements, but x is {x}"
         )
+    taps = _TAPS[ctx.attr("mode")]
     x = x if taps == 1 else cast(ctx.builder, x, "float32")
-    before, after = x.shape[:axis], x.shape[axis + 1 :]
-    out = ctx.builder.new(x.dtype, (*before, out_size, *after))
-    sampling = (
-        step,
-        start,
-        divisor,
-        taps,
-        ctx.attr("cubic_coeff_a"),
-        ctx.attr("exclude_outside"),
-    )
-    build = partial(
-        _native.resize, math.prod(before), size, math.prod(after), out_size, sampling, x.dtype
-    )
-    ctx.builder.emit(build, [x], [out], work=(out.size + 16 * out_size) * taps * ELEMENT_WORK)
+    before, after = x.shape[: stretches[0].axis], x.shape[stretches[-1].axis + 1 :]
+    outs = [each.out for each in stretches]
+    out = ctx.builder.new(x.dtype, (*before, *outs, *after))
+    kernel = taps, ctx.attr("cubic_coeff_a"), ctx.attr("exclude_outside")
+    axes = tuple((each.size, each.out, (*_placement(ctx, each), *kernel)) for each in stretches)
+    build = partial(_native.resize, math.prod(before), axes, math.prod(after), x.dtype)
+    work = (len(axes) * out.size + 16 * sum(outs)) * taps * ELEMENT_WORK
+    ctx.builder.emit(build, [x], [out], work=work)
     return out
 
 
@@ -172,13 +202,17 @@ def _lower(ctx: LoweringContext) -> None:
         return
     # The last axis is the slowest to resize, so it has its turn when the tensor is smallest.
     order = sorted(_stretches(ctx), key=lambda s: s.axis if s.out < s.size else 2 * x.rank - s.axis)
-    for stretch in order:
-        x = _resize_axis(ctx, x, stretch)
+    order = [stretch for stretch in order if _changes(ctx, stretch)]
+    while order:
+        # The kernel for two axes takes the later one first.
+        count = 2 if len(order) > 1 and order[1].axis == order[0].axis - 1 else 1
+        x = _resize(ctx, x, *reversed(order[:count]))
+        del order[:count]
     ctx.give(x if ctx.attr("mode") == "nearest" else evaluate(builder, x, shape, dtype))
 
 
-def _choice(name: str, doc: str, *choices: str) -> Attr:
-    return Attr(name, "choice", choices[0], doc, choices=choices)
+def _choice(name: str, doc: str, literal: object) -> Attr:
+    return Attr(name, "choice", get_args(literal)[0], doc, choices=get_args(literal))
 
 
 OPERATORS = (
@@ -190,31 +224,11 @@ OPERATORS = (
             Attr("sizes", "dims", None, "The new size of each of `axes`"),
             Attr("scales", "scale", None, "Or what they are multiplied by, rounding down"),
             Attr("axes", "axes", None, "Counted with the channels first. By default, all but two"),
-            _choice("mode", "How samples are made", *_TAPS),
+            _choice("mode", "How samples are made", Literal["nearest", "linear", "cubic"]),
+            _choice("coordinate_transformation_mode", "Where the samples lie", CoordinateMode),
+            _choice("nearest_mode", "Which pixel is the nearest", NearestMode),
             _choice(
-                "coordinate_transformation_mode",
-                "Where the samples lie",
-                "half_pixel",
-                "half_pixel_symmetric",
-                "pytorch_half_pixel",
-                "align_corners",
-                "asymmetric",
-                "tf_half_pixel_for_nn",
-            ),
-            _choice(
-                "nearest_mode",
-                "Which pixel is the nearest",
-                "round_prefer_floor",
-                "round_prefer_ceil",
-                "floor",
-                "ceil",
-            ),
-            _choice(
-                "keep_aspect_ratio_policy",
-                "Whether `sizes` only bound a result that keeps its proportions",
-                "stretch",
-                "not_larger",
-                "not_smaller",
+                "keep_aspect_ratio_policy", "Whether `sizes` only bound the result", AspectPolicy
             ),
             Attr("cubic_coeff_a", "number", -0.75, "The parameter of the cubic kernel"),
             Attr("exclude_outside", "flag", False, "Give no weight to what lies past the edge"),

@@ -7,24 +7,44 @@ from functools import partial
 from kernelserve import _native
 from kernelserve.ir import shapes
 from kernelserve.ir.backward import Backward, Gradients
+from kernelserve.ir.formula import Formula, apply, of
 from kernelserve.ir.inference import InferenceContext, invalid_attribute, mismatch
 from kernelserve.ir.operator import Operator, Types
 from kernelserve.ir.schema import Attr, Input, Output
 from kernelserve.ir.shapes import inverse
-from kernelserve.ir.terms import Term, term
 from kernelserve.ir.types import TensorType
-from kernelserve.lowering.blocks import sum_to, transpose
+from kernelserve.lowering.blocks import (
+    LONG_ROW,
+    cast,
+    cumsum,
+    reduce_axes,
+    sum_axes,
+    sum_to,
+    transpose,
+)
 from kernelserve.lowering.builder import PlanBuilder
 from kernelserve.lowering.context import LoweringContext
 from kernelserve.lowering.cost import ELEMENT_WORK, ROW_WORK
 from kernelserve.lowering.derived import gradient_of
-from kernelserve.lowering.formula import apply, of
+from kernelserve.lowering.formula import evaluate
 from kernelserve.lowering.slots import Slot
 
 from .unary import like_x
 
 
+def _in_steps(builder: PlanBuilder, x: Slot, axis: int, dtype: str, log: bool) -> Slot:
+    exact = dtype == "float64"
+    x = cast(builder, x, "float64") if exact else x
+    shifted = of(x) - reduce_axes(builder, "maximum", x, [axis], exact=exact)
+    powers = evaluate(builder, apply("exp", shifted), x.shape, dtype if exact else "float32")
+    total = sum_axes(builder, powers, [axis], exact=exact)
+    value = shifted - apply("log", total) if log else of(powers) / total
+    return evaluate(builder, value, x.shape, dtype)
+
+
 def _softmax(builder: PlanBuilder, x: Slot, axis: int, dtype: str, *, log: bool = False) -> Slot:
+    if dtype == "float64" or x.shape[axis] > LONG_ROW:
+        return _in_steps(builder, x, axis, dtype, log)
     order = [*range(axis), *range(axis + 1, x.rank), axis]
     rows, columns = transpose(builder, x, order), x.shape[axis]
     out = builder.new(dtype, rows.shape)
@@ -49,15 +69,15 @@ def _lower_softmax(ctx: LoweringContext, *, log: bool = False) -> None:
 def _softmax_vjp(ctx: Backward) -> Gradients:
     """A fully masked row is NaN. Once the program has replaced it, it spoils no gradient."""
 
-    def weighted(x: Term) -> Term:
+    def weighted(x: Formula) -> Formula:
         return (x * ctx.out).only(x) if ctx.has_forward else x * ctx.out
 
-    grad = term(ctx.grad)
+    grad = of(ctx.grad)
     return {"x": weighted(grad - ctx.total(weighted(grad), [ctx.attr("axis")]))}
 
 
 def _log_softmax_vjp(ctx: Backward) -> Gradients:
-    return {"x": term(ctx.grad) - Term("exp", ctx.out) * ctx.total(ctx.grad, [ctx.attr("axis")])}
+    return {"x": of(ctx.grad) - apply("exp", ctx.out) * ctx.total(ctx.grad, [ctx.attr("axis")])}
 
 
 def _infer_softmax_loss(ctx: InferenceContext) -> Types:
@@ -90,22 +110,45 @@ def _emit_by_row(
     return out
 
 
+def _probabilities(ctx: LoweringContext) -> Slot | None:
+    """The labels, shaped like the logits. None for class ids that the fused kernel can take."""
+    builder, (*examples, classes) = ctx.builder, ctx["logits"].shape
+    if ctx["labels"].rank > len(examples):
+        return ctx.operand("labels")
+    if not ctx.is_float64 and classes <= LONG_ROW:
+        return None
+    ids = checked = ctx.indices("labels").view((*examples, 1))
+    numbers = cumsum(builder, evaluate(builder, 1, (classes,), "int64"), 0, exclusive=True)
+    is_target = apply("equal", ids, numbers)
+    if (ignored := ctx.attr("ignore_index")) is not None:
+        is_kept = of(1) - apply("equal", ids, ignored)
+        checked = evaluate(builder, apply("keep", ids, is_kept), ids.shape, "int64", exact=True)
+        is_target = apply("keep", is_target, is_kept)
+    check = partial(_native.check_rows, "labels", classes)
+    builder.emit(check, [checked], [], work=ids.size * ELEMENT_WORK)
+    return evaluate(builder, is_target, (*examples, classes), _real_dtype(ctx), exact=True)
+
+
+def _real_dtype(ctx: LoweringContext) -> str:
+    return "float64" if ctx.is_float64 else "float32"
+
+
 def _lower_softmax_loss(ctx: LoweringContext) -> None:
-    builder, logits, labels = ctx.builder, ctx["logits"], ctx["labels"]
+    builder, logits, labels = ctx.builder, ctx["logits"], _probabilities(ctx)
     *examples, classes = logits.shape
-    if labels.rank < logits.rank:
+    if labels is None:
         build = partial(_native.cross_entropy, classes, logits.dtype, ctx.attr("ignore_index"))
         return ctx.give(_emit_by_row(ctx, build, builder.new("float32", examples)))
-    log_p = _softmax(builder, logits, logits.rank - 1, "float32", log=True)
+    log_p = _softmax(builder, logits, logits.rank - 1, _real_dtype(ctx), log=True)
     # A class that is masked out with -inf costs nothing unless it is a target.
     terms = -apply("keep", log_p, labels) * labels
     return ctx.give(sum_to(builder, terms, logits.shape, (*examples, 1), ctx.dtype()))
 
 
 def _lower_softmax_loss_gradient(ctx: LoweringContext) -> None:
-    builder, logits, labels = ctx.builder, ctx["logits"], ctx["labels"]
-    shape, last = logits.shape, logits.rank - 1
-    if labels.rank < logits.rank:
+    builder, logits, labels = ctx.builder, ctx["logits"], _probabilities(ctx)
+    shape, last, real = logits.shape, logits.rank - 1, _real_dtype(ctx)
+    if labels is None:
         if ctx.wants("grad_logits"):
             out, ignored = builder.new(*ctx.form("grad_logits")), ctx.attr("ignore_index")
             build = partial(_native.cross_entropy_grad, shape[-1], logits.dtype, out.dtype, ignored)
@@ -113,18 +156,11 @@ def _lower_softmax_loss_gradient(ctx: LoweringContext) -> None:
         return
     grad = ctx["grad_out"].view((*shape[:-1], 1))
     if ctx.wants("grad_logits"):
-        total = sum_to(builder, labels, shape, grad.shape, "float32")  # which need not be 1
-        expected = of(_softmax(builder, logits, last, "float32")) * total
+        total = sum_to(builder, labels, shape, grad.shape, real)  # which need not be 1
+        expected = of(_softmax(builder, logits, last, real)) * total
         ctx.compute((expected - labels) * grad, "grad_logits")
     if ctx.wants("grad_labels"):
-        ctx.compute(-of(grad) * _softmax(builder, logits, last, "float32", log=True), "grad_labels")
-
-
-def _softmax_loss_vjp(ctx: Backward) -> Gradients:
-    names = {role: f"grad_{role}" for role in ("logits", "labels") if ctx.wants(role)}
-    given = {**ctx.arguments, "grad_out": ctx.grad, "out_dtype": None}
-    made = ctx.call("softmax_cross_entropy_grad", names.values(), **given)
-    return {role: made[name] for role, name in names.items()}
+        ctx.compute(-of(grad) * _softmax(builder, logits, last, real, log=True), "grad_labels")
 
 
 def _infer_sigmoid_loss(ctx: InferenceContext) -> Types:
@@ -141,8 +177,8 @@ def _lower_sigmoid_loss(ctx: LoweringContext) -> None:
 
 
 def _sigmoid_loss_vjp(ctx: Backward) -> Gradients:
-    x, grad = ctx["logits"], term(ctx.grad)
-    return {"logits": grad * (Term("sigmoid", x) - ctx["labels"]), "labels": -grad * x}
+    x, grad = ctx["logits"], of(ctx.grad)
+    return {"logits": grad * (apply("sigmoid", x) - ctx["labels"]), "labels": -grad * x}
 
 
 _LOGITS = [[1, 2, 3], [1, 1, 1]]
@@ -151,7 +187,6 @@ _SOFTMAX = Operator(
     doc="`exp(x) / sum(exp(x))` along an axis.",
     inputs=(Input("x", "Any tensor of rank 1 or more"),),
     attrs=(Attr("axis", "int", -1, "The axis that sums to 1"),),
-    outputs=(Output("out", "Shaped like `x`"),),
     infer=_infer_softmax,
     lower=_lower_softmax,
     vjp=_softmax_vjp,
@@ -162,7 +197,6 @@ _LOG_SOFTMAX = Operator(
     doc="`log(softmax(x))` along an axis, which stays finite where the softmax rounds to 0.",
     inputs=_SOFTMAX.inputs,
     attrs=(Attr("axis", "int", -1, "The axis whose exponentials sum to 1"),),
-    outputs=_SOFTMAX.outputs,
     infer=_infer_softmax,
     lower=partial(_lower_softmax, log=True),
     vjp=_log_softmax_vjp,
@@ -183,7 +217,7 @@ _SOFTMAX_LOSS = Operator(
     outputs=(Output("out", "The losses, [...]"),),
     infer=_infer_softmax_loss,
     lower=_lower_softmax_loss,
-    vjp=_softmax_loss_vjp,
+    vjp=Backward.by_grad_operator,
     example={"inputs": {"logits": _LOGITS, "labels": [2, 0]}},
 )
 _SIGMOID_LOSS = Operator(

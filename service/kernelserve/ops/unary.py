@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from kernelserve.ir.backward import Backward, Gradients
+from kernelserve.ir.formula import apply
 from kernelserve.ir.inference import InferenceContext
 from kernelserve.ir.operator import Operator, Types
-from kernelserve.ir.schema import Attr, Input, Output
+from kernelserve.ir.schema import Attr
 from kernelserve.ir.types import TensorType
 from kernelserve.lowering.context import LoweringContext
-from kernelserve.lowering.formula import apply
 
 from .derivatives import through
 
@@ -46,8 +46,6 @@ def _declare(name: str, doc: str) -> Operator:
     return Operator(
         name=name,
         doc=doc,
-        inputs=(Input("x", "Any tensor"),),
-        outputs=(Output("out", "Shaped like `x`"),),
         infer=like_x,
         lower=lower,
         vjp=vjp,

@@ -3,24 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import partial
+from functools import partial, reduce
 
 from kernelserve import _native
 from kernelserve.errors import ServiceError
 from kernelserve.ir import shapes, sizes
 from kernelserve.ir.backward import Backward, Gradients
+from kernelserve.ir.formula import Formula, apply, of
 from kernelserve.ir.graph import Value
 from kernelserve.ir.inference import InferenceContext, mismatch
 from kernelserve.ir.operator import Operator, Types
 from kernelserve.ir.schema import Attr, Input, Output, Write
 from kernelserve.ir.sizes import Size
-from kernelserve.ir.terms import Term, term
 from kernelserve.ir.types import SparseType, TensorType
 from kernelserve.lowering.blocks import cast
 from kernelserve.lowering.builder import PlanBuilder
 from kernelserve.lowering.context import LoweringContext
 from kernelserve.lowering.cost import ELEMENT_WORK
-from kernelserve.lowering.formula import Formula, evaluate, of
+from kernelserve.lowering.formula import evaluate
 from kernelserve.lowering.slots import Slot, Slots, SparseSlots
 from kernelserve.lowering.sparse import SORTED_ROW_BYTES, SORTED_ROW_WORK, checked, width_of
 
@@ -64,7 +64,7 @@ def _sparse_type(ctx: InferenceContext, like: SparseType, rows: Size) -> SparseT
 def _lower_update(x_name: str, y_name: str, factor: str, sign: int, ctx: LoweringContext) -> None:
     builder = ctx.builder
     x, y = (checked(builder, name, ctx.inputs[name][0]) for name in (x_name, y_name))
-    alpha = ctx.runtime(factor, "int64" if ctx.is_exact else "float32")
+    alpha = ctx.runtime(factor, ctx.arithmetic)
     if not ctx.is_exact:
         if out := _add_scaled(builder, sign, alpha, x, y, None if ctx.writes else ctx.dtype()):
             ctx.results["out"] = out
@@ -75,8 +75,8 @@ def _lower_update(x_name: str, y_name: str, factor: str, sign: int, ctx: Lowerin
 
 
 def _update_vjp(x_name: str, y_name: str, factor: str, sign: int, ctx: Backward) -> Gradients:
-    signed, alpha = term(ctx.grad) * sign, ctx.get(factor)
-    gradients: dict[str, Term | Value] = {y_name: ctx.grad, x_name: signed}
+    signed, alpha = of(ctx.grad) * sign, ctx.get(factor)
+    gradients: dict[str, Formula | Value] = {y_name: ctx.grad, x_name: signed}
     if alpha:
         gradients[x_name] = signed * ctx.reshape(alpha, ())
     if alpha and isinstance(ctx[x_name].type, TensorType):
@@ -154,16 +154,15 @@ def _lower_sum(ctx: LoweringContext) -> None:
     dense = [x for x in xs if isinstance(x, Slot)]
     base = None
     if dense:
-        chain = Formula((dense[0], *(term for x in dense[1:] for term in (x, "add"))))
+        chain = reduce(partial(apply, "add"), dense[1:], of(dense[0]))
         if not sparse:
             return ctx.compute(chain, exact=exact)
-        wide = "int64" if exact else "float32"
-        base = chain.plain or evaluate(builder, chain, shape, wide, exact=exact)
+        base = chain.plain or evaluate(builder, chain, shape, ctx.arithmetic, exact=exact)
 
     if exact:
         ctx.results["out"] = _add_exact_rows(builder, sparse, dtype, base)
     elif base:
-        rows = sparse[0] if len(sparse) == 1 else _merge(builder, sparse, "float32")
+        rows = sparse[0] if len(sparse) == 1 else _merge(builder, sparse, ctx.arithmetic)
         ctx.results["out"] = _add_scaled(builder, 1, None, rows, base, dtype) or base
     else:
         ctx.results["out"] = _merge(builder, sparse, dtype)

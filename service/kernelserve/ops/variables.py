@@ -80,6 +80,7 @@ OPERATORS = (
         writes=Write("param", moments=True),
         infer=_infer_adam,
         lower=_lower_adam,
+        has_float64=False,
         example={
             "inputs": {"param": {"ref": "example"}, "grad": [[1, -2], [0, 3]]},
             "attrs": {"learning_rate": 0.001},

@@ -1,6 +1,6 @@
-"""What is done to a graph once, whatever its sizes."""
+"""The passes that optimise a graph, once for all its sizes."""
 
-from .pipeline import Runnable, optimize, prepared
+from .pipeline import optimize, optimize_program, planner_of
 from .weights import release_originals
 
-__all__ = ["Runnable", "optimize", "prepared", "release_originals"]
+__all__ = ["optimize", "optimize_program", "planner_of", "release_originals"]

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from collections.abc import Mapping
 
+from kernelserve.ir.formula import Formula, apply, decode, of
 from kernelserve.ir.graph import Node, Value
-from kernelserve.ir.terms import Code
 from kernelserve.wire import FLOAT_DTYPES
 
 ACTIVATIONS = ("relu", "gelu", "gelu_tanh", "tanh", "sigmoid", "swish")
@@ -17,21 +17,18 @@ _OPERANDS = {
     **dict.fromkeys(_BINARY, ("x", "y")),
     "where": ("condition", "x", "y"),
 }
-# Each element of their results comes from the facing elements of their inputs.
-ELEMENTWISE = (
-    *_OPERANDS,
-    *("formula", "cast", "clip", "not_equal", "greater_equal", "quantize", "dequantize"),
-)
-
-
-class Formula(NamedTuple):
-    xs: tuple[Value, ...]
-    code: Code
-    exact: bool = False
+# These put x through each function in turn, bar those whose other operand is not given.
+_SEQUENCES = {
+    "quantize": (("divide", "out_scale"), ("round", None), ("add", "out_zero_point")),
+    "dequantize": (("subtract", "x_zero_point"), ("multiply", "x_scale")),
+    "clip": (("maximum", "min"), ("minimum", "max")),
+}
+# Each element of these operators' results comes from the facing elements of their inputs.
+ELEMENTWISE = (*_OPERANDS, *_SEQUENCES, "formula", "cast", "not_equal", "greater_equal")
 
 
 def is_elementwise(node: Node) -> bool:
-    """Whether all of its inputs broadcast by NumPy's rule, and any of them may."""
+    """Whether all the node's inputs broadcast by NumPy's rule, and any of them may."""
     name = node.operator.name
     if name not in ELEMENTWISE or node.attrs.get("axis", -1) != -1:
         return False
@@ -39,41 +36,38 @@ def is_elementwise(node: Node) -> bool:
     return all(size == 1 for value in terms for size in value.shape)
 
 
-def formula_of(node: Node) -> Formula | None:
-    """The formula that gives the very same result."""
-    name, dtype = node.operator.name, node.out.dtype
+def is_exact(node: Node) -> bool:
+    """Whether the node's formula is computed in int64, and not in float32."""
+    if node.operator.name == "formula":
+        return bool(node.attr("exact"))
+    gives_integers = node.operator.name == "cast" and node.out.dtype == "int64"
+    has_floats = any(value.dtype in FLOAT_DTYPES for value in node.reads())
+    return (gives_integers or node.operator.name in COMPARISONS) and not has_floats
+
+
+def formula_of(node: Node, inlined: Mapping[Value, Formula] = {}) -> Formula | None:
+    """The formula that gives the very same result. It has the `inlined` ones for those inputs."""
+    name = node.operator.name
+    if not is_elementwise(node) or any(v.dtype == "float64" for v in (node.out, *node.reads())):
+        return None  # a formula has one precision, so joining float64 to others would change theirs
     if name == "formula":
-        return Formula(node.inputs["xs"], node.attr("code"), node.attr("exact"))
-    if not is_elementwise(node):
-        return None
-    is_whole = not any(value.dtype in FLOAT_DTYPES for value in node.reads())
-    if name in COMPARISONS:
-        return Formula((node["x"], node["y"]), ((name, 0, 1),), is_whole)
-    if name == "quantize":
-        steps = ("divide", "out_scale"), ("round", None), ("add", "out_zero_point")
-        return _applied(node, steps)
-    if dtype != "float32":
-        is_copy = name == "cast" and is_whole and dtype == "int64"
-        return Formula((node["x"],), (("identity", 0),), True) if is_copy else None
+        return of(decode([inlined.get(x, x) for x in node.inputs["xs"]], node.attr("code"))[-1])
+
+    given = {role: inlined.get(value, value) for role, (value,) in node.inputs.items()}
     if name == "cast":
-        return Formula((node["x"],), (("identity", 0),))
-    if name == "dequantize":
-        return _applied(node, (("subtract", "x_zero_point"), ("multiply", "x_scale")))
-    if name == "clip":
-        return _applied(node, (("maximum", "min"), ("minimum", "max")))
-    if (roles := _OPERANDS.get(name, ())) and node.is_plain(*roles):
-        return Formula(tuple(node[role] for role in roles), ((name, *range(len(roles))),))
-    return None
-
-
-def _applied(node: Node, steps: tuple[tuple[str, str | None], ...]) -> Formula | None:
-    """x through each function in turn, bar those whose other operand is not given."""
-    steps = tuple((function, role) for function, role in steps if not role or role in node.inputs)
-    roles = ["x", *(role for _, role in steps if role)]
-    code = tuple(
-        (function, index and len(roles) + index - 1, *([roles.index(role)] if role else []))
-        for index, (function, role) in enumerate(steps)
-    )
-    xs = tuple(node[role] for role in roles)
-    fits = all(x.rank <= node.out.rank for x in xs)
-    return Formula(xs, code) if code and fits else None
+        is_direct = node.attrs.get("dtype", node.out.dtype) == node.out.dtype
+        is_copy = is_direct and (node.out.dtype == "float32" or is_exact(node))
+        return of(given["x"]) if is_copy else None
+    if node.out.dtype != "float32" and name not in (*COMPARISONS, "quantize"):
+        return None
+    if roles := _OPERANDS.get(name):
+        return apply(name, *(given[role] for role in roles)) if node.is_plain(*roles) else None
+    if name not in _SEQUENCES or any(value.rank > node.out.rank for value in node.reads()):
+        return None
+    result = of(given["x"])
+    for function, role in _SEQUENCES[name]:
+        if role is None:
+            result = apply(function, result)
+        elif role in given:  # a tie's gradient goes to the second operand, and clip gives it to x
+            result = apply(function, *(result, given[role])[:: -1 if name == "clip" else 1])
+    return result

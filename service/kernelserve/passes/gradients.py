@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from kernelserve.errors import ServiceError
-from kernelserve.ir.backward import Backward, Emitter, NoGradient
+from kernelserve.ir.backward import Backward, NoGradient
+from kernelserve.ir.emitter import Emitter
+from kernelserve.ir.formula import apply
 from kernelserve.ir.graph import Graph, Node, Value, needed
-from kernelserve.ir.terms import Term
 from kernelserve.ir.types import SparseType
 from kernelserve.ops import ALL_OPERATORS
 from kernelserve.ops.quantization import BYTE_DTYPES
@@ -16,7 +17,7 @@ from kernelserve.wire import FLOAT_DTYPES
 
 from .constants import is_released
 
-# Of nodes and their formulas' instructions. Each gradient of a gradient multiplies them.
+# The most nodes and formula instructions to differentiate. Each order of gradient multiplies them.
 _LARGEST_GRAPH = 1 << 15
 
 
@@ -56,7 +57,7 @@ def _instructions(node: Node) -> int:
 
 
 def _varying(graph: Graph, values: Sequence[Value]) -> set[Value]:
-    """All that changes smoothly with `values`, and the 8-bit tensors that stand for such."""
+    """The values that change smoothly with `values`, and the 8-bit tensors that stand for such."""
     varying, real = set(values), FLOAT_DTYPES | BYTE_DTYPES
     for node in graph.nodes:
         if node.operator.integers != "compares" and not varying.isdisjoint(node.reads()):
@@ -84,7 +85,7 @@ def _through(node: Node, sums: _Sums, varying: Collection[Value]) -> list[Node]:
         message = f"cannot differentiate {node.name}: {cause} has no gradient"
         raise ServiceError("invalid_program", message) from None
     if weights:
-        sums.graph.nodes[first:] = [_reading(each, weights) for each in sums.graph.nodes[first:]]
+        sums.graph.nodes[first:] = [each.reading(weights) for each in sums.graph.nodes[first:]]
     return ctx.forward
 
 
@@ -94,15 +95,10 @@ def _unpacked(graph: Graph, product: Node) -> Value:
     emit = Emitter(graph, ALL_OPERATORS, f"the weight of {product.name}")
     y, is_transposed = product["y"], product.attr("transpose_y")
     depth = y.shape[is_transposed]
-    identity = Term("equal", emit.positions((depth, 1)), emit.positions((depth,)))
+    identity = apply("equal", emit.positions((depth, 1)), emit.positions((depth,)))
     same_pack = {k: v for k, v in product.attrs.items() if k in ("transpose_y", "precision")}
     weight = emit.add("matmul", x=identity, y=y, **same_pack)
     return emit.transpose(weight, (1, 0) if is_transposed else (0, 1))
-
-
-def _reading(node: Node, others: Mapping[Value, Value]) -> Node:
-    inputs = {role: tuple(others.get(v, v) for v in values) for role, values in node.inputs.items()}
-    return replace(node, inputs=inputs)
 
 
 class _Sums(Emitter):
@@ -122,7 +118,7 @@ class _Sums(Emitter):
             self._dense[value] = part
 
     def get(self, value: Value) -> Value | None:
-        """Sparse rows if every part is."""
+        """The value's gradient, which is sparse rows if every part of it is."""
         parts = self._sparse.get(value, [])
         if dense := self._dense.get(value):
             parts = [dense, *parts]

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from functools import partial
 
 from kernelserve.ir import sizes
-from kernelserve.ir.graph import Graph, Node, Value
+from kernelserve.ir.graph import Graph, Value
 
 
 def inline(
@@ -15,23 +16,20 @@ def inline(
     dims: Mapping[str, sizes.Size],
     place: str,
 ) -> dict[str, Value]:
-    """The outputs of `graph`, in `target`. `dims` has the sizes there of its named dimensions."""
+    """The outputs of `graph`, in `target`. `dims` has the sizes there of its named dimensions.
+
+    The copies are sealed: they have been through the passes, and only packs of their weights may
+    be left.
+    """
+    resolve = partial(sizes.substitute, values=dims)
+    target.guards |= {each for each in map(resolve, graph.guards) if not sizes.is_natural(each)}
+    target.held_bytes += graph.held_bytes
+    prefix = place and f"{place}: "
     copies = dict(zip(graph.inputs, inputs, strict=True))
     for node in graph.nodes:
-        reads = {
-            role: tuple(copies.get(value, value) for value in values)
-            for role, values in node.inputs.items()
-        }
+        reads = node.reading(copies).inputs
         names = {role: value.name for role, value in node.outputs.items()}
-        copy = target.add(node.operator, reads, _attrs(node, dims), names, f"{place}: {node.name}")
+        attrs, name = node.attrs_with(resolve), prefix + node.name
+        copy = target.add(node.operator, reads, attrs, names, name, is_sealed=True)
         copies |= {value: copy.outputs[role] for role, value in node.outputs.items()}
     return {name: copies.get(value, value) for name, value in graph.outputs.items()}
-
-
-def _attrs(node: Node, dims: Mapping[str, sizes.Size]) -> dict[str, Hashable]:
-    return {
-        name: tuple(sizes.substitute(each, dims) for each in value)
-        if node.operator.attr_named[name].kind == "dims" and isinstance(value, tuple)
-        else value
-        for name, value in node.attrs.items()
-    }

@@ -6,9 +6,13 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
-from kernelserve.ir.graph import Value
+import numpy as np
 
-from .elementwise import formula_of
+from kernelserve.ir.graph import Node, Value
+from kernelserve.wire import NUMPY_DTYPES
+
+from .elementwise import formula_of, is_exact
+from .halves import is_widening
 from .rewriter import Rewriter
 
 Found: TypeAlias = dict[str, Any]
@@ -58,8 +62,9 @@ def _naming(name: str, read: Callable[[Rewriter, Value], Any]) -> Pattern:
     return Pattern(matches)
 
 
-def tensor(name: str, dtype: str = "float32") -> Pattern:
-    return _naming(name, lambda _, value: value if value.dtype == dtype else None)
+def tensor(name: str, dtype: str | None = "float32") -> Pattern:
+    """A value of this dtype, or with None of any."""
+    return _naming(name, lambda _, value: value if dtype in (None, value.dtype) else None)
 
 
 def number(name: str) -> Pattern:
@@ -68,10 +73,13 @@ def number(name: str) -> Pattern:
 
 
 def _near(wanted: float) -> Pattern:
-    """Exporters write irrational numbers to about as many digits as a float32 has."""
+    """Exporters write irrational numbers to about as many digits as the model's dtype has."""
 
     def matches(g: Rewriter, value: Value, found: Found) -> Iterator[Found]:
-        if (given := g.number(value)) is not None and math.isclose(given, wanted, rel_tol=1e-6):
+        cast, meant = g.producer(value), wanted
+        if cast and is_widening(cast):
+            meant = float(np.array(wanted).astype(NUMPY_DTYPES[cast["x"].dtype]))
+        if (given := g.number(value)) is not None and math.isclose(given, meant, rel_tol=1e-6):
             yield found
 
     return Pattern(matches)
@@ -106,15 +114,18 @@ def reading(g: Rewriter, value: Value) -> tuple[str | None, Sequence[Value]]:
     """The one function that gives a float32 or a bool, and its operands."""
     if value.dtype not in ("float32", "bool") or not (node := g.producer(value)):
         return None, ()
+    if node not in g.readings:
+        g.readings[node] = _read(g, node)
+    return g.readings[node]
+
+
+def _read(g: Rewriter, node: Node) -> tuple[str | None, Sequence[Value]]:
     if not (formula := formula_of(node)):
         return (node.operator.name, node.inputs["x"]) if list(node.inputs) == ["x"] else (None, ())
-    *numbers, (function, *places) = formula.code
-    if formula.exact or function == "number" or any(each[0] != "number" for each in numbers):
+    if formula.parts or is_exact(node):
         return None, ()
-    if not set(range(len(formula.xs))) <= set(places):  # the others would still shape the result
-        return None, ()
-    values = [*formula.xs, *(g.scalar(each[1]) for each in numbers)]
-    return function, [values[place] for place in places]
+    operands = [each if isinstance(each, Value) else g.scalar(each) for each in formula.operands]
+    return formula.function, operands
 
 
 x, y = tensor("x"), tensor("y")

@@ -2,15 +2,19 @@
 
 A rule sees a node and all that leads to it, already rewritten. It returns a value to take the
 place of the node's result, or None. The nodes that it adds are visited next, so rules compose.
-On the way, equal nodes are merged, and those that read only constants leave the graph.
+On the way, equal nodes are merged, and those that read only constants leave the graph. Sealed nodes
+are left as they are.
+
+Every walk ends, whatever the rules do. A node remembers the rules that led to it, and the rank of
+the node that each last replaced. It is offered to such a rule only if its own rank is lower. So
+each rewrite lowers one of finitely many ranks and raises none, and ranks cannot fall for ever.
 """
 
 from __future__ import annotations
 
 import math
-from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Sequence
-from dataclasses import replace
+import warnings
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence, Set
 from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
 
@@ -18,61 +22,94 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kernelserve.errors import ServiceError
+from kernelserve.interruption import check_interrupted
 from kernelserve.ir import shapes, sizes
+from kernelserve.ir.emitter import Emitter
 from kernelserve.ir.graph import Graph, Node, Value
-from kernelserve.ir.sizes import Size
+from kernelserve.ir.types import TensorType
 from kernelserve.ops import ALL_OPERATORS
 from kernelserve.wire import to_array
 
-from .constants import Constant, Deferred, Evaluator, constant, deferred, is_released
+from .constants import Constant, Deferred, Evaluator, Held, constant, deferred, is_released
 
 # A result that has more elements than its operands by this many is cheaper to make than to keep.
 _MOST_GROWTH = 1 << 16
+# For each node that a walk starts with. Ending is not enough: a load must take linear time.
+_MOST_REWRITES = 64
 
 Rewrite: TypeAlias = Callable[["Rewriter", Node], Value | None]
+# How far each of a node's operands is from the graph's inputs, the farthest first. It falls when
+# an operand is dropped, or gives way to any number of nearer ones.
+_Rank: TypeAlias = list[int]
+_History: TypeAlias = Mapping[Rewrite, _Rank]
+
+
+# Stands among a graph's operators if it has constants or numbers whose values rules can see.
+CONSTANTS = "constants"
 
 
 class Rule(NamedTuple):
-    operators: Sequence[str]
+    operators: Sequence[str]  # whose nodes it is offered
     rewrite: Rewrite
+    needs: Sequence[str]  # if there are any, it is tried only on a graph that has one of them
+
+    def may_apply(self, present: Set[str]) -> bool:
+        return not present.isdisjoint(self.operators) and self.is_enabled(present)
+
+    def is_enabled(self, present: Set[str]) -> bool:
+        return not self.needs or not present.isdisjoint(self.needs)
 
 
-def rule(*operators: str) -> Callable[[Rewrite], Rule]:
-    return lambda rewrite: Rule(operators, rewrite)
+def rule(*operators: str, needs: Sequence[str] = ()) -> Callable[[Rewrite], Rule]:
+    return lambda rewrite: Rule(operators, rewrite, needs)
+
+
+def contents(graph: Graph) -> set[str]:
+    """The operators of the nodes that rules can see, and perhaps CONSTANTS."""
+    nodes = [node for node in graph.nodes if not node.is_sealed]
+    present = {node.operator.name for node in nodes}
+    read = (value for node in nodes for value in node.reads())
+    has_constants = "formula" in present or any(isinstance(value, Constant) for value in read)
+    return present | {CONSTANTS} if has_constants else present
 
 
 def rewrite(graph: Graph, rules: Iterable[Rule], evaluator: Evaluator) -> Graph:
-    """The result's constants may be deferred."""
+    """The graph after one walk of the rules. Its constants may be deferred."""
     return Rewriter(graph, rules, evaluator).run()
 
 
-class Rewriter:
+class Rewriter(Emitter):
     def __init__(self, graph: Graph, rules: Iterable[Rule], evaluator: Evaluator) -> None:
-        self._graph = graph
+        super().__init__(Graph(), ALL_OPERATORS, "")  # for the nodes of the rule being tried
+        self._source = graph
         self._evaluator = evaluator
         self._rules: dict[str, list[Rewrite]] = {}
+        present = contents(graph)
         for each in rules:
-            for name in each.operators:
+            for name in each.operators if each.is_enabled(present) else ():
                 self._rules.setdefault(name, []).append(each.rewrite)
-        self._waiting = graph.nodes[::-1]
+        self._waiting: list[tuple[Node, _History]] = [(node, {}) for node in reversed(graph.nodes)]
+        self._rewrites_left = _MOST_REWRITES * len(graph.nodes)
+        self._depths: dict[Value, int] = {}
         self._kept: dict[Node, Hashable] = {}  # each with its key in `_equal`
         self._equal: dict[Hashable, Node] = {}
         self._producers: dict[Value, Node] = {}
         self._replaced: dict[Value, Value] = {}
-        self._uses = Counter(value for node in graph.nodes for value in node.reads())
-        self._uses.update(graph.outputs.values())
+        self._uses = graph.uses()
         self._returned = set(graph.outputs.values())
-        self._tried: Node | None = None
+        self._tried: Node  # the one that rules are being offered
         self._constants: dict[Hashable, Value] = {}
+        self.readings: dict[Node, tuple[str | None, Sequence[Value]]] = {}  # `patterns.reading`'s
         self._evaluated: dict[Value, Value] = {}
-        self._added = Graph()  # by the rule that is being tried
-        self._name = ""
 
     def run(self) -> Graph:
         while self._waiting:
-            self._visit(self._waiting.pop())
-        outputs = {name: self._current(value) for name, value in self._graph.outputs.items()}
-        return Graph(self._graph.inputs, list(self._kept), outputs)
+            self._visit(*self._waiting.pop())
+        if self._rewrites_left < 0:
+            message = "the rewrite limit was reached, so a model runs with fewer fusions"
+            warnings.warn(message, RuntimeWarning, stacklevel=1)
+        outputs = {name: self._current(value) for name, value in self._source.outputs.items()}
+        return Graph(self._source.inputs, list(self._kept), outputs)
 
     # What a rule can ask
 
@@ -84,7 +121,7 @@ class Rewriter:
         node = value.node if isinstance(value, Deferred) else self._producers.get(value)
         if value in self._returned and node is not self._tried and not isinstance(value, Deferred):
             return None
-        if node is None or (operators and node.operator.name not in operators):
+        if node is None or node.is_sealed or (operators and node.operator.name not in operators):
             return None
         return node if len(node.outputs) == 1 and "out" in node.outputs else None
 
@@ -94,12 +131,15 @@ class Rewriter:
         return self.producer(value, *operators) if is_sole else None
 
     def readers(self, value: Value) -> Sequence[Node]:
-        """As they were when this walk began. There are none for an output of the graph."""
+        """The value's readers when this walk began. There are none for an output of the graph."""
         return self._readers.get(value, ())
 
     @cached_property
     def _readers(self) -> dict[Value, list[Node]]:
-        return self._graph.users() | {value: [] for value in self._graph.outputs.values()}
+        return self._source.users() | {value: [] for value in self._source.outputs.values()}
+
+    def is_input(self, value: Value) -> bool:
+        return value in self._source.inputs
 
     def is_constant(self, value: Value) -> bool:
         return isinstance(value, Constant) and not is_released(value)
@@ -116,81 +156,61 @@ class Rewriter:
         array = self.array(value) if is_single else None
         return None if array is None else float(array.item())
 
-    # What a rule can add. A use that the operator refuses makes the rule fail.
-
-    def add(self, operator: str, **arguments: Any) -> Value:
-        """Takes inputs and attributes alike by name, and leaves out those that are None."""
-        inputs, attrs = {}, {}
-        for name, given in arguments.items():
-            if isinstance(given, Value | list):
-                inputs[name] = (given,) if isinstance(given, Value) else tuple(given)
-            elif given is not None:
-                attrs[name] = given
-        names = {"out": f"{self._name}/{operator}"}
-        return self._added.add(ALL_OPERATORS[operator], inputs, attrs, names, self._name).out
+    # What a rule can add, beside what any emitter can. A use that the operator refuses makes the
+    # rule fail. A new node gets the name and the step of the one that the rule was offered.
 
     def amend(self, node: Node, **changes: Any) -> Value:
-        """A node like this one, and with its name."""
+        """A node like this one, with its name and its step."""
         inputs = {role: list(values) for role, values in node.inputs.items()}
+        self.name, self.step = node.name, node.step
         result = self.add(node.operator.name, **{**inputs, **node.attrs, **changes})
-        self._added.nodes[-1] = replace(self._added.nodes[-1], name=node.name)
+        self.name, self.step = self._tried.name, self._tried.step
         return result
 
     def scalar(self, number: float) -> Value:
         return self._current(constant(f"{number:g}", np.array(number, np.float32)))
 
-    def reshape(self, x: Value, shape: Sequence[Size]) -> Value:
-        return self._shaped("reshape", x, tuple(shape))
-
-    def broadcast(self, x: Value, shape: Sequence[Size]) -> Value:
-        return self._shaped("broadcast_to", x, tuple(shape))
-
-    def transpose(self, x: Value, axes: Sequence[int]) -> Value:
-        return self.add("transpose", x=x, axes=tuple(axes), out_dtype=x.dtype)
-
-    def _shaped(self, operator: str, x: Value, shape: shapes.Shape) -> Value:
-        if x.shape == shape:
-            return x
-        if not all(map(sizes.can_evaluate, shape)):
-            raise ServiceError("shape_mismatch", f"{list(shape)} cannot be worked out")
-        return self.add(operator, x=x, shape=shape, out_dtype=x.dtype)
-
     # The walk
 
-    def _visit(self, node: Node) -> None:
-        inputs = {role: tuple(map(self._current, values)) for role, values in node.inputs.items()}
-        if inputs != node.inputs:
-            node = replace(node, inputs=inputs)
-        if not any(self._uses[value] for value in node.outputs.values()):
+    def _visit(self, node: Node, history: _History) -> None:
+        check_interrupted()
+        reads = list(node.reads())
+        if (current := list(map(self._current, reads))) != reads:
+            node = node.reading(dict(zip(reads, current, strict=True)))
+        if not any(map(self._uses.get, node.outputs.values())) and not node.write:
             self._drop(node)
             return
-        # By their text, since 0.0 == -0.0
-        attrs = sorted((name, repr(v) if name == "code" else v) for name, v in node.attrs.items())
-        key = (node.operator, *sorted(inputs.items()), *attrs, *node.outputs)
+        key = node if node.is_sealed or node.operator.is_random else _key(node)
         if twin := self._equal.get(key):
             self._replace(node, twin.outputs.values())
             return
-        if _is_foldable(node):
+        if not node.is_sealed and {*map(type, current)} <= {Held, Deferred} and _is_foldable(node):
             self._replace(node, map(self._current, deferred(node).values()))
             return
         self._kept[node], self._equal[key] = key, node
-        self._producers |= dict.fromkeys(node.outputs.values(), node)
-        if list(node.outputs) == ["out"]:
-            self._try_rules(node)
+        rank = sorted([self._depths.get(value, 0) for value in current], reverse=True)
+        for value in node.outputs.values():
+            self._producers[value], self._depths[value] = node, rank[0] + 1 if rank else 1
+        has_rules = node.operator.name in self._rules and not node.is_sealed
+        if has_rules and list(node.outputs) == ["out"] and self._rewrites_left >= 0:
+            self._try_rules(node, rank, history)
 
-    def _try_rules(self, node: Node) -> None:
-        self._tried, self._name, added = node, node.name, self._added.nodes
-        for each in self._rules.get(node.operator.name, ()):
+    def _try_rules(self, node: Node, rank: _Rank, history: _History) -> None:
+        self._tried, added = node, self.graph.nodes
+        for each in self._rules[node.operator.name]:
+            if each in history and rank >= history[each]:
+                continue
             added.clear()
+            self.name, self.step = node.name, node.step
             try:
                 result = each(self, node)
             except ServiceError:
                 continue
-            # A constant of one element may have raised the rank, which rules need not look for.
-            if result and not shapes.differ(result.shape, node.out.shape):
-                assert result.dtype == node.out.dtype, f"{each.__name__} changed {node}"
+            if result and _can_stand_for(result, node.out):
                 self._uses.update(value for new in added for value in new.reads())
-                self._waiting += reversed(added)
+                history = {**history, each: rank}
+                self._waiting += ((new, history) for new in reversed(added))
+                self._rewrites_left -= 1
                 self._replace(node, [result])
                 return
 
@@ -210,7 +230,7 @@ class Rewriter:
         self._drop(node)
 
     def _drop(self, node: Node) -> None:
-        """Along with whatever only it needed."""
+        """Removes the node, and whatever only it needed."""
         unused = [node]
         while unused:
             node = unused.pop()
@@ -222,12 +242,22 @@ class Rewriter:
                     unused.append(source)
 
 
+def _key(node: Node) -> Hashable:
+    """Equal for nodes that compute the same. Code is compared as text, since 0.0 == -0.0."""
+    attrs = {**node.attrs, "code": repr(node.attrs["code"])} if "code" in node.attrs else node.attrs
+    return node.operator, frozenset(node.inputs.items()), frozenset(attrs.items()), *node.outputs
+
+
+def _can_stand_for(new: Value, old: Value) -> bool:
+    """Rules need not look out for an operand of one element that raises the rank, or for a bare
+    number, which would leave the dtype of later results to the other operands."""
+    is_bare = isinstance(new.type, TensorType) and new.type.bare
+    return new.dtype == old.dtype and not is_bare and not shapes.differ(new.shape, old.shape)
+
+
 def _is_foldable(node: Node) -> bool:
-    if not all(isinstance(value, Constant) for value in node.reads()):
-        return False
-    lists = [value.shape for value in node.outputs.values()]
-    lists += (each for each in node.attrs.values() if isinstance(each, tuple))
-    if any(isinstance(size, sizes.Symbolic) for each in lists for size in each):
+    """The node must read only constants."""
+    if not node.is_foldable or any(map(is_released, node.reads())):
         return False
     made, read = (
         sum(math.prod(value.shape) for value in values)

@@ -24,6 +24,8 @@ class Budget:
         self.total: int = settings.max_memory or usable_memory()
         self.idle_bytes = min(160 * MIB, self.total // 32)  # of freed blocks, kept for reuse
         self.replay_bytes = min(64 * MIB, self.total // 64)  # of outputs, kept for retries
+        # For models and resident tensors together.
+        self.resident_bytes = max(self.total - _PROCESS_BYTES, self.total // 4)
 
     def resettle(self, settled: Settings, weights: int, variables: int) -> Settings:
         """For when the models have changed. Callers were told the other limits, so only the store
@@ -64,6 +66,7 @@ class Budget:
             "max_store_bytes": 2 if checkpoints else 1,
             "max_request_bytes": 2,  # the request that runs, and the one oversized reply
             "max_in_flight_bytes": 1,
+            "max_state_bytes": 1,
             "pack_bytes": 1,
             "cache_bytes": 1,
         }

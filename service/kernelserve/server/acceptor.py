@@ -49,13 +49,13 @@ class Acceptor:
 
     async def close(self) -> None:
         """Stops listening, and ends the handshakes. Other connections are left to their owner."""
-        await _cancel(self._accepting)  # by when each task in `_open` has begun
+        await _cancel(self._accepting)  # this also lets each task in `_open` begin
         await _cancel([self._open[each] for each in self._handshaking])
         for listener in self._listeners:
             listener.close()
 
     def _limit(self) -> int:
-        """Read each time, since prlimit can change it."""
+        """The most connections. It is read each time, since prlimit can change it."""
         return max(resource.getrlimit(resource.RLIMIT_NOFILE)[0] - self._other_descriptors, 4)
 
     async def _accept(self, listener: socket.socket, tls: ssl.SSLContext | None) -> None:
@@ -72,7 +72,8 @@ class Acceptor:
                 await self._make_room(f"cannot accept a connection: {error!r}")
 
     async def _next(self, listener: socket.socket, *, may_hurry: bool) -> socket.socket:
-        """`sock_accept` takes two turns of the loop, so a busy server's backlog would only grow."""
+        """The next connection. With `may_hurry` a waiting one is taken at once: `sock_accept` takes
+        two turns of the event loop, in which a busy server's backlog would only grow."""
         if may_hurry:
             with contextlib.suppress(BlockingIOError):
                 return listener.accept()[0]
@@ -81,7 +82,7 @@ class Acceptor:
     async def _hold(
         self, connection: Connection, accepted: socket.socket, tls: ssl.SSLContext | None
     ) -> None:
-        """Lasts for as long as the connection has its descriptor."""
+        """Sets the connection up, and returns once its descriptor is closed."""
         try:
             self._handshaking.add(connection)
             if accepted.family != socket.AF_UNIX:
@@ -108,7 +109,7 @@ class Acceptor:
             del self._open[connection]
 
     async def _make_room(self, reason: str) -> None:
-        """Cuts those that have been silent for longest: several, since finding them takes a scan.
+        """Closes the longest idle connections: several at once, since finding them takes a scan.
 
         If all are at work, newcomers wait in the listener's backlog.
         """
@@ -118,8 +119,10 @@ class Acceptor:
             fields = {"connections": len(self._open)}
             _log.warning("%s; closing idle ones", reason, extra={"fields": fields})
         await asyncio.sleep(0)  # so that each task in `_open` has begun
-        spare = [each for each in self._open if each.spare_from <= now]
-        for connection in heapq.nsmallest(len(self._open) // 16 + 1, spare, lambda c: c.spare_from):
+        idle = [each for each in self._open if each.evictable_from <= now]
+        for connection in heapq.nsmallest(
+            len(self._open) // 16 + 1, idle, lambda c: c.evictable_from
+        ):
             if connection in self._handshaking:
                 self._open[connection].cancel()
             else:

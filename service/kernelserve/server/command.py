@@ -25,6 +25,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
             help=f"{field.description}"
             + ("" if default in (None, "") else f" (default {default})"),
         )
+    parser.add_argument(
+        "--no-data-dir",
+        dest="data_dir",
+        action="store_const",
+        const=None,
+        default=argparse.SUPPRESS,
+        help="Keep the variables in memory only",
+    )
 
 
 def run(args: argparse.Namespace) -> int:

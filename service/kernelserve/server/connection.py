@@ -2,7 +2,7 @@
 
 uvicorn's own copies a body several times in 64 KiB pieces, bounds neither the size of headers nor
 the time they take, and cannot tell a running request that its caller has left. This one uses the
-same parser, and offers the application the two extensions in `api.extensions`.
+same parser, and offers the application the two extensions in `api.http.extensions`.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ import uvicorn
 from starlette.types import Message
 from uvicorn.server import ServerState
 
-from kernelserve.api.extensions import CALLER_GONE, RECEIVE_INTO
+from kernelserve.api.http.extensions import CALLER_GONE, RECEIVE_INTO
 from kernelserve.errors import ServiceError
 from kernelserve.settings import Settings
 from kernelserve.wire import dump_json
@@ -55,13 +55,13 @@ class Connection(Stream):
         self._app = config.loaded_app
         self._server: Any = server_state
         self._poll_seconds = settings.busy_poll_us / 1e6
-        self._prompt = False
+        self._was_quick = False  # whether the last request came within the busy poll
         self._idle_since = monotonic()
         self._request: _Request | None = None  # while the application has it
 
     @property
-    def spare_from(self) -> float:
-        """When cutting this connection would lose no work: it is idle, or its upload stalled."""
+    def evictable_from(self) -> float:
+        """From when closing this connection loses no work: it is idle, or its upload stalled."""
         if self._request is None:
             return self._idle_since + _IDLE_GRACE
         if self._request.uploading:
@@ -81,7 +81,7 @@ class Connection(Stream):
         super().connection_lost(exc)
 
     def shutdown(self) -> None:
-        """Called by uvicorn, after the drain. Closing may wait on the peer, so not for long."""
+        """Called by uvicorn, after the drain. A peer gets one second to take what is left."""
         self.transport.close()
         asyncio.get_running_loop().call_later(1, self.transport.abort)
 
@@ -114,7 +114,7 @@ class Connection(Stream):
             self.transport.close()
 
     async def _serve_one(self, common: dict[str, Any]) -> bool:
-        """Serve a request, and say whether another may follow."""
+        """Serves a request, and says whether another may follow."""
         self.deadline = monotonic() + self.idle_timeout
         await self._await_request()
 
@@ -139,14 +139,14 @@ class Connection(Stream):
         """Waking a sleeping loop takes longer than a small request does. So if this caller came
         straight back last time, and nobody else needs the core, the loop stays awake for it."""
         until = monotonic() + self._poll_seconds
-        while self._prompt and not (self.pending or Connection._serving) and monotonic() < until:
+        while self._was_quick and not (self.pending or Connection._serving) and monotonic() < until:
             await asyncio.sleep(0)
         while not self.pending:
             await self.more()
-        self._prompt = monotonic() < until
+        self._was_quick = monotonic() < until
 
     async def _linger(self) -> None:
-        """Drop what still comes. Closing on unread bytes would reset, and lose the reply."""
+        """Discards further input. Closing on unread bytes sends a reset, which loses the reply."""
         if self.transport.can_write_eof() and not self.transport.is_closing():
             self.transport.write_eof()
         self.deadline = monotonic() + self.io_timeout
@@ -164,6 +164,7 @@ class _Request:
         self._stream = stream
         self._default_headers = default_headers
         self._target = self._method = b""
+        self._version = ""
         self._headers: list[tuple[bytes, bytes]] = []
         self._framing: dict[bytes, bytes] = {}
         self._head_complete = self._received = self._keep_alive = self._owes_continue = False
@@ -214,7 +215,7 @@ class _Request:
             raise ServiceError("request_timeout", "the headers did not arrive in time") from None
         del pending[:fed]
 
-        version = parser.get_http_version()
+        self._version = version = parser.get_http_version()
         self._method = parser.get_method()
         self._frame(version)
         path = url.path or b"/"
@@ -274,14 +275,29 @@ class _Request:
             self._stream.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
 
     async def send(self, message: Message) -> None:
-        """A reply is written when it is whole: all of ours state their length, and none streams."""
+        """A reply that states its length is written when it is whole. Any other is a stream."""
         if message["type"] == "http.response.start":
             self._start = message
-            return
-        self._reply.append(message.get("body", b""))
-        if not message.get("more_body"):
-            body, self._reply = self._reply, []
-            await self._write(self._start["status"], self._start["headers"], body)
+            if not any(name == b"content-length" for name, _ in message["headers"]):
+                await self._start_stream()
+        elif not self._start:
+            await self._write_chunk(message.get("body", b""), not message.get("more_body"))
+        else:
+            self._reply.append(message.get("body", b""))
+            if not message.get("more_body"):
+                body, self._reply = self._reply, []
+                await self._write(self._start["status"], self._start["headers"], body)
+
+    async def _start_stream(self) -> None:
+        """HTTP/1.0 has no chunks, so there the stream ends with the connection."""
+        start, self._start = self._start, {}
+        framing = [(b"transfer-encoding", b"chunked")] if self._version == "1.1" else []
+        await self._write(start["status"], [*start["headers"], *framing], [])
+
+    async def _write_chunk(self, body: bytes, is_last: bool) -> None:
+        if self._version == "1.1":
+            body = (body and b"%x\r\n%s\r\n" % (len(body), body)) + b"0\r\n\r\n" * is_last
+        await self._stream.write([body] if body else [])
 
     async def refuse(self, error: ServiceError) -> None:
         # The parser may have given up before the target, or never have been fed.
@@ -314,7 +330,7 @@ class _Chunks:
 
     def __init__(self) -> None:
         self.complete = False
-        self.in_step = False  # the body has ended, and no later request was fed in with it
+        self.in_step = False  # the body has ended, and the parser has seen none of a later request
         self._pieces: list[bytes] = []
         self._since_data = 0
         self._parser = httptools.HttpRequestParser(self)
@@ -329,7 +345,7 @@ class _Chunks:
                 raise ServiceError("unreadable", f"the chunked body is damaged: {error}") from None
         body = b"".join(self._pieces)
         self._pieces.clear()
-        # The parser gathers a trailer for as long as it lasts.
+        # The parser buffers trailers without a limit of its own.
         self._since_data = 0 if body else self._since_data + len(data)
         if self._since_data > _MAX_HEAD_BYTES:
             raise ServiceError("headers_too_large", "the trailers are longer than 64 KiB")

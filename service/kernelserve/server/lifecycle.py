@@ -19,6 +19,8 @@ from kernelserve import __version__
 from kernelserve.api.app import App
 from kernelserve.api.service import Phase, Service
 from kernelserve.errors import ServiceError, StartupError
+from kernelserve.formats import hub
+from kernelserve.formats.layout import Root
 from kernelserve.formats.requests import Warmup, read_warmup_file
 from kernelserve.runtime.engine import Engine
 from kernelserve.settings import Settings
@@ -32,18 +34,21 @@ _log = logging.getLogger(__name__)
 
 
 def serve(settings: Settings) -> None:
-    """Serve until SIGTERM or SIGINT."""
+    """Serves until SIGTERM or SIGINT."""
     with logging_to_stderr(settings), _noting_hangups() as hangup, contextlib.ExitStack() as stack:
         tls = sockets.tls_context(settings)
         plans = read_warmup_file(settings, settings.warmup) if settings.warmup else []
         tcp = stack.enter_context(sockets.bind_tcp(settings))
         unix = stack.enter_context(sockets.bind_unix(settings.uds)) if settings.uds else None
-        uvloop.run(_run(settings, plans, tcp, unix, tls, hangup))
+        # Before the event loop takes the signals, so that Ctrl-C stops a download.
+        root = hub.root_of(settings.models) if settings.models else None
+        uvloop.run(_run(settings, root, plans, tcp, unix, tls, hangup))
 
 
 @contextlib.contextmanager
 def _noting_hangups() -> Iterator[asyncio.Event]:
-    """Not through the event loop, which puts the fatal default back when it closes."""
+    """An event that SIGHUP sets. The event loop's own handler would not do: on closing, the loop
+    restores the default, which kills the process."""
     hangup = asyncio.Event()
 
     def note(*_: object) -> None:
@@ -61,6 +66,7 @@ def _noting_hangups() -> Iterator[asyncio.Event]:
 
 async def _run(
     settings: Settings,
+    root: Root | None,
     plans: list[Warmup],
     tcp: socket.socket,
     unix: socket.socket | None,
@@ -71,20 +77,20 @@ async def _run(
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
 
-    service = Service(Engine(settings))
+    service = Service(Engine(settings, root))
     app = App(service, loopback=sockets.is_loopback(tcp.getsockname()[0]))
     listeners = {tcp: tls}
     if unix:
         listeners[unix] = None  # never TLS: the file's permissions protect it
     server = _Server(app, settings, listeners)
     gc.freeze()  # a full collection would otherwise walk every module, in the middle of a request
-    fields = {"version": __version__, **service.engine.info()}
+    fields = {"version": __version__, **service.engine.info}
     _log.info("listening on %s", sockets.url_of(tcp, tls is not None), extra={"fields": fields})
     if unix:
         _log.info("listening on unix://%s", settings.uds)
     if fields["reference_kernels"]:
         _log.warning(
-            "on this CPU (%s), many products run oneDNN's slow reference kernel, gemm:ref. "
+            "on this CPU (%s), many matmuls run oneDNN's slow reference kernel, gemm:ref. "
             "Only x86-64 has fast kernels for all of them.",
             fields["isa"],
         )
@@ -140,7 +146,7 @@ async def _reload_on(hangup: asyncio.Event, service: Service, warming: asyncio.T
 
 
 async def _drain(service: Service, hurry: asyncio.Event) -> None:
-    """Fail readiness, then refuse new work, then wait for the rest. A second signal ends waits."""
+    """Fails readiness, refuses new work, and waits for the rest. A second signal ends the waits."""
     settings = service.settings
     hurry.clear()
     _log.info("draining", extra={"fields": {"requests": service.active}})

@@ -30,7 +30,7 @@ def bind_tcp(settings: Settings) -> socket.socket:
                 "Set --api-key, or pass --allow-no-key to let anyone who can connect use it."
             )
         both = address[0] == "::"
-        if both and not socket.has_dualstack_ipv6():  # one setting must do for every node
+        if both and not socket.has_dualstack_ipv6():  # `::` must also work on a node without IPv6
             return socket.create_server(("0.0.0.0", settings.port), backlog=BACKLOG)
         return socket.create_server(address, family=family, backlog=BACKLOG, dualstack_ipv6=both)
     except (OSError, UnicodeError) as error:
@@ -44,10 +44,10 @@ def is_loopback(address: str) -> bool:
 
 
 def fit_send_buffer(transport: asyncio.BaseTransport) -> None:
-    """For a caller on this host. A remote one keeps the size that follows its link."""
+    """Sets the send buffer for a caller on this host. A remote one keeps Linux's autotuning."""
     peer = transport.get_extra_info("peername")
     if not isinstance(peer, tuple) or is_loopback(peer[0]):
-        with contextlib.suppress(OSError):  # it has left already
+        with contextlib.suppress(OSError):  # the caller has left already
             connection = transport.get_extra_info("socket")
             connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _LOCAL_SEND_BUFFER)
 

@@ -46,12 +46,12 @@ class Stream(asyncio.BufferedProtocol):
         taken = bytes(memoryview(self.pending)[:limit])
         del self.pending[:limit]
         if self._reading_paused and not self.pending and not self.closed.is_set():
-            self._reading_paused = False  # only a connection that is read is seen to close
+            self._reading_paused = False  # a paused transport would not notice the peer closing
             self.transport.resume_reading()
         return taken
 
     async def read_into(self, target: memoryview) -> None:
-        """Fill `target`, straight from the socket but for what has come already."""
+        """Fills `target` with the pending bytes, and then straight from the socket."""
         early = self.take(len(target))
         target[: len(early)] = early
         self._landing = target[len(early) :] or None
@@ -62,7 +62,7 @@ class Stream(asyncio.BufferedProtocol):
             self._landing = None
 
     def credit(self, size: int) -> None:
-        """Move the deadline on for `size` bytes of an upload."""
+        """Extends the deadline for `size` bytes of an upload."""
         self.deadline = min(self.deadline + size / _SLOWEST_UPLOAD, monotonic() + self.io_timeout)
 
     async def write(self, buffers: Sequence[Buffer]) -> None:

@@ -1,6 +1,6 @@
 """The data folder: one checkpoint of all variables, which is only ever replaced by a whole one.
 
-docs/training.md describes the format.
+docs/architecture.md describes the format.
 """
 
 from __future__ import annotations
@@ -22,8 +22,7 @@ from kernelserve.errors import ServiceError, StartupError
 from kernelserve.formats.tensor_files import TensorFileError, read_tensors, write_tensors
 from kernelserve.wire import Tensor
 
-# One without moments is written in the earlier format.
-_PLAIN_VERSION, _LATEST_VERSION = 2, 3
+_LATEST_VERSION = 3
 
 # safetensors keeps one key for itself. No variable's name has a slash.
 _ESCAPED_NAMES = {"__metadata__": "/__metadata__"}
@@ -66,7 +65,7 @@ class CheckpointFolder:
         self._clean_mark = path / "clean-shutdown"
         # A folder, since safetensors makes temporary files of its own next to its target.
         self._unfinished = path / ".unfinished"
-        # The checksum of the file on disk, unless it is known to lack some writes.
+        # The checksum of the file on disk, or None if that file may lack some writes.
         self._current: str | None = None
         try:
             path.mkdir(parents=True, exist_ok=True)
@@ -74,7 +73,7 @@ class CheckpointFolder:
             self._lock = (path / ".lock").open("ab")
         except OSError as error:
             raise StartupError(
-                f"--data-dir {path} must be a folder that this user can write to: {_cause(error)}"
+                f"{path} must be a folder that this user can write to: {_cause(error)}"
             ) from error
         try:
             fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -82,9 +81,7 @@ class CheckpointFolder:
             self._lock.close()
             held = isinstance(error, BlockingIOError)
             cause = "is in use by another server" if held else f"cannot be locked: {_cause(error)}"
-            raise StartupError(
-                f"--data-dir {path} {cause}. Only one server at a time may hold its variables."
-            ) from error
+            raise StartupError(f"{path} {cause}") from error
 
     def restore(self) -> tuple[Snapshot, bool]:
         """The last checkpoint, and whether it holds every write of the process that made it."""
@@ -103,7 +100,7 @@ class CheckpointFolder:
         return self._checkpoint.stat().st_mtime if self._checkpoint.exists() else None
 
     def write(self, snapshot: Snapshot) -> int:
-        """Replace the checkpoint durably, and return its size. Blocks."""
+        """Replaces the checkpoint durably, and returns its size. Blocks."""
         self._current = None
         tensors, metadata = _encode(snapshot)
         draft = self._unfinished / "checkpoint.tmp"
@@ -126,7 +123,7 @@ class CheckpointFolder:
         return size
 
     def mark_clean(self) -> None:
-        """Record that no variable has changed since the checkpoint, and that none will."""
+        """Records that no variable has changed since the checkpoint, and that none will."""
         if self._current is None:
             return
         # Without a whole mark the next start begins new epochs, which is always safe.
@@ -152,7 +149,7 @@ class CheckpointFolder:
             ) from error
 
     def _take_clean_mark(self) -> bytes | None:
-        """Remove the mark before any write is accepted, so that a crash cannot pass for clean."""
+        """Removes the mark before any write is accepted, so that a crash cannot pass for clean."""
         try:
             mark = self._clean_mark.read_bytes()
         except FileNotFoundError:
@@ -181,17 +178,15 @@ def _encode(snapshot: Snapshot) -> tuple[dict[str, Tensor], dict[str, str]]:
         packed = msgspec.msgpack.encode(overflow)
         tensors[_OVERFLOW] = Tensor("uint8", (len(packed),), memoryview(packed))
     state = json.dumps({"variables": stamps, "applied": snapshot.applied}, separators=(",", ":"))
-    has_moments = any(each.adam for each in snapshot.variables.values())
-    version = _LATEST_VERSION if has_moments else _PLAIN_VERSION
     return tensors, {
-        "format_version": str(version),
+        "format_version": str(_LATEST_VERSION),
         "state": state,
-        "checksum": _checksum(f"{version}:{state}", tensors),
+        "checksum": _checksum(f"{_LATEST_VERSION}:{state}", tensors),
     }
 
 
 def _that_fit_the_header(variables: dict[str, SavedVariable]) -> set[str]:
-    """The largest, since the others are copied once more."""
+    """The variables that get tensors of their own: the largest, since the overflow is copied."""
     names, room = set(), _HEADER_BYTES_FOR_VARIABLES
     for name in sorted(variables, key=lambda name: -len(variables[name].tensor.data)):
         entry = 2 * len(name) + len(str(variables[name].tensor.shape)) + 160  # with its stamp

@@ -24,8 +24,7 @@ import msgspec
 import xxhash
 
 from kernelserve.errors import ServiceError
-from kernelserve.messages import Caller, Reports, Result, Stamp
-from kernelserve.wire import Sparse, Tensor
+from kernelserve.messages import Caller, Reports, Result, Stamp, dense_parts
 
 _MOST_KEYS = 65536  # about 18 MiB of records
 _MOST_KEYS_SAVED = 4096  # in a checkpoint
@@ -36,8 +35,8 @@ _DETAIL_BYTES, _ROSTER_BYTES, _REPORT_BYTES = 48, 320, 512
 
 @dataclass(slots=True, eq=False)
 class _Roster:
-    """The variables that a write used. A job's steps all share one, and keep only how far each
-    version has advanced from `first`: nearly equal numbers, which compress to a few bytes."""
+    """The variables that a write used. A training job's steps share one roster. Each keeps only
+    how far the versions have advanced from `first`, which compresses to a few bytes."""
 
     members: bytes  # JSON: the names, and the epochs
     first: array[int]
@@ -76,7 +75,7 @@ class AppliedWrites:
         self._lock = threading.Lock()
 
     def summary(self, caller: Caller) -> dict[str, Any] | None:
-        """What was noted when this very request was applied, if it was."""
+        """The reply that `note` kept for this PUT or DELETE, or None if it was not applied."""
         if (found := self._find(caller)) is None:
             return None
         record, _ = found
@@ -85,7 +84,7 @@ class AppliedWrites:
         return msgspec.msgpack.decode(record.detail, type=dict) if record.detail else {}
 
     def replay(self, caller: Caller) -> Result | None:
-        """The result that this very request had, if it was applied."""
+        """The result that `note_result` kept for this call, or None if it was not applied."""
         if (found := self._find(caller)) is None:
             return None
         record, result = found
@@ -94,14 +93,8 @@ class AppliedWrites:
             return replace(result, variables=variables, prepare_us=0.0, compute_us=0.0)
         if record.had_outputs:
             raise _already_applied(variables)
-        impl = "kernelserve:replay"
-        return Result(
-            outputs={},
-            kernels=Reports((record.op,), impl, "hit", [0.0]),
-            variables=variables,
-            prepare_us=0.0,
-            compute_us=0.0,
-        )
+        kernels = Reports((record.op,), "kernelserve:replay", "hit", [0.0])
+        return Result({}, kernels, variables, prepare_us=0.0, compute_us=0.0)
 
     def note(self, caller: Caller, summary: dict[str, Any]) -> None:
         if caller.idempotency_key:
@@ -123,7 +116,7 @@ class AppliedWrites:
                 self._forget_result(next(iter(self._results)))
 
     def export(self) -> dict[str, Any]:
-        """The latest records as plain data. docs/training.md describes the form."""
+        """The latest records as plain data. docs/architecture.md describes the form."""
         places: dict[_Roster, int] = {}
         with self._lock:
             newest = list(islice(reversed(self._records.items()), _MOST_KEYS_SAVED))
@@ -226,11 +219,7 @@ def _already_applied(variables: dict[str, Stamp]) -> ServiceError:
 
 
 def _size(result: Result) -> int:
-    parts = [
-        part
-        for output in result.outputs.values()
-        for part in ((output.rows, output.values) if isinstance(output, Sparse) else (output,))
-    ]
-    data = sum(len(part.data) for part in parts if isinstance(part, Tensor))
+    parts = [part for output in result.outputs.values() for part in dense_parts(output)]
+    data = sum(len(part.data) for part in parts)
     names = sum(map(sys.getsizeof, result.outputs))
     return data + names + _REPORT_BYTES * (len(result.kernels.ops) + len(parts) + 1)

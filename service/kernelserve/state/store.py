@@ -41,7 +41,7 @@ class Stored:
 
 @dataclass(slots=True, eq=False)
 class Variable(Stored):
-    """Its data, its moments and its version change only in a job that holds it for writing."""
+    """A mutable tensor. Its data, moments and version change only under its write lock."""
 
     epoch: int
     version: int
@@ -60,7 +60,7 @@ class Variable(Stored):
 
 @dataclass(slots=True, eq=False)
 class _Upload:
-    """An uploaded model, which takes its turn to be evicted with the constants."""
+    """An uploaded model, which shares the constants' LRU order."""
 
     model: Any
     nbytes: int
@@ -78,7 +78,10 @@ def not_found(*names: str) -> ServiceError:
 
 
 class Store:
-    """Any thread may call it. Whoever changes a variable must be alone in using that name."""
+    """Constants, variables and uploads, within one limit on their bytes.
+
+    Any thread may call it. Whoever changes a variable must hold the write lock on its name.
+    """
 
     def __init__(self, max_bytes: int, *, holds_variables: bool) -> None:
         self.writes = 0  # to variables, so that a checkpoint can tell whether it is needed
@@ -125,7 +128,7 @@ class Store:
             )
 
     def add_constant(self, tensor: Tensor, claimed: str | None) -> tuple[Stored, bool]:
-        """The constant, and whether it is new."""
+        """Stores the tensor. Returns its constant, and whether that is new."""
         stored = self.constant_for(tensor, claimed)
         return stored, self.keep(stored)
 
@@ -143,17 +146,40 @@ class Store:
         return Stored(name, tensor.dtype, tensor.shape, _native.Resident(tensor.data, False))
 
     def keep(self, constant: Stored) -> bool:
-        """Whether the constant is new."""
+        """Stores the constant, and says whether it is new."""
         return self._keep(constant.name, constant)
 
     def keep_upload(self, name: str, model: object, nbytes: int) -> None:
         self._keep((name,), _Upload(model, nbytes))
+
+    def make_room(self, nbytes: int) -> None:
+        """Evicts until this much is free, for a model that is being loaded."""
+        with self._lock:
+            self._make_room(nbytes, "the model")
+
+    def resize_upload(self, name: str, nbytes: int) -> None:
+        """Counts an upload at a new size. For one that is not stored yet, it only makes room."""
+        with self._lock:
+            upload = self._constants.get((name,))
+            if upload:
+                self._constants.move_to_end((name,))
+            self._check_fits(nbytes + _ENTRY_BYTES, "the model")
+            self._make_room(nbytes - upload.nbytes if upload else nbytes + _ENTRY_BYTES)
+            if upload:
+                self._constant_bytes += nbytes - upload.nbytes
+                upload.nbytes = nbytes
 
     def find_upload(self, name: str) -> Any:
         with self._lock:
             if upload := self._constants.get((name,)):
                 self._constants.move_to_end((name,))
             return upload and upload.model
+
+    def uploads(self) -> list[Any]:
+        """The most recently used first. Listing them is not a use."""
+        with self._lock:
+            kept = reversed(self._constants.values())
+            return [each.model for each in kept if isinstance(each, _Upload)]
 
     def delete_upload(self, name: str) -> None:
         with self._lock:
@@ -188,7 +214,7 @@ class Store:
         return variable
 
     def add_moments(self, variables: Iterable[Variable]) -> None:
-        """Gives moments to all of them, or to none."""
+        """Gives Adam's moments to all the variables, or to none."""
         try:
             states = {each: _native.AdamState(math.prod(each.shape)) for each in variables}
         except MemoryError:
@@ -203,7 +229,7 @@ class Store:
 
     @contextmanager
     def training(self, variables: Iterable[Variable]) -> Iterator[None]:
-        """For a step of Adam. Moments that are made for it go again if it is not applied."""
+        """Wraps a step of Adam. Moments that it adds are removed if the step is not applied."""
         if new := [each for each in variables if each.adam is None]:
             self.add_moments(new)
         try:
@@ -216,7 +242,7 @@ class Store:
                         self._variable_bytes -= _moment_bytes(variable)
 
     def resize(self, max_bytes: int) -> None:
-        """Variables stay, even if they no longer fit."""
+        """Sets the limit and evicts down to it. Variables stay, even if they no longer fit."""
         with self._lock:
             self.max_bytes = max(max_bytes, self._variable_bytes)
             self._make_room(0)
@@ -227,7 +253,7 @@ class Store:
             self.writes += 1
 
     def new_epoch(self, after: int = 0) -> int:
-        """From the clock, since no record of the last epoch may have survived."""
+        """An epoch from the clock, since no record of the last one may have survived."""
         with self._lock:
             self._last_epoch = max(time.time_ns() // 1000, self._last_epoch + 1, after + 1)
             return self._last_epoch
@@ -278,7 +304,7 @@ class Store:
             self._constant_bytes += _cost(entry)
             return True
 
-    def _make_room(self, needed: int, what: str = "this") -> None:
+    def _check_fits(self, needed: int, what: str) -> None:
         free = self.max_bytes - self._variable_bytes
         if needed > free:
             raise ServiceError(
@@ -286,7 +312,10 @@ class Store:
                 f"{what} needs {needed:,} bytes, but variables leave {free:,} of the store's "
                 f"{self.max_bytes:,} (max_store_bytes). Delete some, or raise the limit.",
             )
-        while self._constant_bytes > free - needed:
+
+    def _make_room(self, needed: int, what: str = "this") -> None:
+        self._check_fits(needed, what)
+        while self._constant_bytes > self.max_bytes - self._variable_bytes - needed:
             self._constant_bytes -= _cost(self._constants.popitem(last=False)[1])
             self._evictions += 1
 

@@ -1,10 +1,10 @@
-"""The graph that converters add to. Arithmetic on shapes is done here, and adds no node."""
+"""The graph that converters add to. Shape arithmetic is folded here, and adds no node."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from copy import copy
 from typing import Any, cast
 
 import numpy as np
@@ -12,19 +12,20 @@ from numpy.typing import ArrayLike, NDArray
 
 from kernelserve.errors import ServiceError
 from kernelserve.ir import shapes, sizes
+from kernelserve.ir.formula import Formula, encode
 from kernelserve.ir.graph import Graph, Node, Value
-from kernelserve.ir.operator import Operator
 from kernelserve.ir.shapes import Concrete
-from kernelserve.ir.sizes import Size, Symbolic
+from kernelserve.ir.sizes import NeedsSizes, Size, Symbolic
 from kernelserve.ir.types import TensorType
 from kernelserve.lowering.cost import Limits
 from kernelserve.ops import ALL_OPERATORS
-from kernelserve.passes.constants import Evaluator, constant
+from kernelserve.passes.constants import Deferred, Evaluator, bytes_of, constant, deferred
 from kernelserve.wire import ITEM_SIZES, NUMPY_DTYPES, Tensor, to_array
 
-from .errors import NeedsSizes, invalid, require
+from .errors import invalid, require
+from .measures import Element, Kind, Measures
 from .tensors import Tensors
-from .terms import Entries, Formula, Operand, Term
+from .terms import Entries, Term
 
 MOST_ENTRIES = 64  # of a tensor that is taken for shape arithmetic
 _SIZE_DTYPES = ("int64", "int32", "bool")
@@ -35,26 +36,41 @@ class Builder:
     def __init__(self, tensors: Tensors, limits: Limits, floors: Mapping[str, int]) -> None:
         self.graph = Graph()
         self.limits = limits
-        self._naturals: set[Size] = set()  # sizes that no valid run makes negative
+        self._naturals: set[Size] = set()  # sizes that are assumed not to be negative
         self.floors = dict(floors)  # the least that some dimensions can be
+        self.hidden: set[str] = set()  # the names of values that callers cannot have
+        self.measures: Measures | None = None  # once a size or a branch has depended on data
         # Of the ONNX node that is being converted.
         self.node_name = ""
         self.outputs: Sequence[str] = ("",)
         self.opset = 0
         self._tensors = tensors
-        self._evaluator = Evaluator(limits)
-        self._computable: dict[Value, Node] = {}  # from constants and deciding values alone
-        self._computed: dict[Value, Value] = {}
-        self._computed_bytes = 0
+        self._evaluator = Evaluator(limits, tensors.footprint, keeps_all=True)
+        # For each value that comes from constants and shape tensors alone, the constant that it is.
+        self._constants: dict[Value, Value] = {}
+
+    def cut(self) -> Measures:
+        """Notes that the model has to run in parts."""
+        self.measures = self.measures or Measures(guesses=True)
+        return self.measures
+
+    def fork(self, measures: Measures, floors: Mapping[str, int]) -> Builder:
+        """One that goes on from here, for the model's next part."""
+        other = copy(self)
+        other.graph = Graph(self.graph.inputs, list(self.graph.nodes))
+        other.measures, other.floors = measures, dict(floors)
+        other._naturals, other._constants = set(self._naturals), dict(self._constants)
+        other._evaluator = Evaluator(self.limits, self._tensors.footprint, keeps_all=True)
+        return other
 
     def wants(self, output: int) -> bool:
         return any(self.outputs[output : output + 1])
 
     def input(self, name: str, dtype: str, shape: shapes.Shape, given: Tensor | None) -> Term:
-        value = Value(name, TensorType(dtype, shape))
+        value = Value(name, TensorType(dtype, given.shape if given else shape))
         self.graph.inputs[value] = (len(self.graph.inputs),)
         if given:
-            self._computed[value] = constant(name, given)
+            self._constants[value] = constant(name, given)
         return Term.of(value)
 
     def literal(self, numbers: ArrayLike, dtype: str) -> Term:
@@ -91,29 +107,73 @@ class Builder:
 
     def sizes(self, x: Term) -> list[Size]:
         entries = self.entries(x)
-        return self.numbers(x) if entries is None else list(entries.flat)
+        if entries is None:
+            return self.numbers(x, "size" if is_few(x.shape) and not x.is_float else "number")
+        return list(entries.flat)
 
-    def numbers(self, x: Term) -> list[Any]:
+    def numbers(self, x: Term, kind: Kind = "number") -> list[Any]:
         if x.entries is not None and is_concrete(flat := list(x.entries.flat)):
             return flat
-        if not self.is_computable(x):
+        if not self.is_computable(x) and not self.measures:
             raise NeedsSizes
-        require(not sizes.exceeds(x.size, _MOST_NUMBERS), f"{x} is too large to decide a shape")
+        require(not sizes.exceeds(x.size, _MOST_NUMBERS), "{} is too large to decide a shape", x)
+        if self.measures and not self.is_computable(x):
+            return self.measures.read(self.value(x), self._elements(x), kind)
         return list(self._array(x).astype(np.float64 if x.is_float else np.int64).ravel().tolist())
 
+    def _elements(self, x: Term) -> list[Any]:
+        """Each as a number or a size if it is known, and else as the element that it copies. So a
+        shape that was put together from a constant and a computed size keeps its constant."""
+        elements: list[Any] = []
+        pending = [x]
+        while pending:
+            if not isinstance(count := (x := pending.pop()).size, int):
+                raise NeedsSizes
+            node = self.producer(x := self.source(Term.of(self.value(x)), "reshape"))
+            if self.is_computable(x):
+                elements += self.numbers(x)
+            elif node and node.operator.name == "sizes" and x.dtype == "int64":
+                elements += node.attr("values")
+            elif node and node.operator.name == "concat" and x.shape == (count,):
+                pending += (Term.of(each) for each in node.inputs["xs"][::-1] if each.shape != (0,))
+            else:
+                elements += (Element(self.value(x), place) for place in range(count))
+        return elements
+
+    def count(self, x: Term, of: Term) -> Size:
+        """One int64 that is not negative, as a size. It is the same whenever `of` is."""
+        if self.is_computable(x):
+            return self.sizes(x)[0]
+        return self.cut().count(self.value(x), self.value(of))
+
+    def producer(self, x: Term) -> Node | None:
+        return next((n for n in reversed(self.graph.nodes) if x.value in n.outputs.values()), None)
+
+    def source(self, x: Term, *operators: str) -> Term:
+        """What `x` was before these operators, each of which has one input."""
+        while (node := self.producer(x)) and node.operator.name in operators:
+            x = Term.of(node["x"])
+        return x
+
     def is_computable(self, x: Term) -> bool:
-        return x.value is not None and self._is_fixed(x.value)
+        return x.value is not None and self.is_fixed(x.value)
 
     def is_natural(self, size: Size) -> bool:
         return size in self._naturals or sizes.is_natural(size, self.floors)
 
     def assume_natural(self, size: Size) -> None:
-        """Notes that no valid input makes this negative."""
-        if isinstance(size, Symbolic) and size not in self._naturals:
+        """Notes that this node fails if the size is negative. It becomes a guard, since a call
+        may not need the node."""
+        if isinstance(size, Symbolic) and not self.is_natural(size) and sizes.can_evaluate(size):
             self._naturals.add(size)
             if (bound := sizes.solve(size, -1)) and bound[1] >= 0:
                 name, too_small = bound
                 self.floors[name] = max(self.floors.get(name, 0), too_small + 1)
+
+    def guards(self) -> frozenset[Size]:
+        """The assumptions about sizes so far, as sizes that must not be negative."""
+        others = (each for each in self._naturals if not sizes.is_natural(each, self.floors))
+        return frozenset([*(sizes.named(name) - n for name, n in self.floors.items()), *others])
 
     def minimum(self, a: Size, b: Size) -> Size:
         return a if self.is_natural(b - a) else sizes.minimum(a, b, self.floors)
@@ -121,26 +181,14 @@ class Builder:
     def maximum(self, a: Size, b: Size) -> Size:
         return a if self.is_natural(a - b) else sizes.maximum(a, b, self.floors)
 
-    def _is_fixed(self, value: Value) -> bool:
-        return bool(value.constant) or value in self._computable or value in self._computed
+    def is_fixed(self, value: Value) -> bool:
+        return bool(value.constant) or value in self._constants
 
     def _array(self, x: Term) -> NDArray[Any]:
-        """Runs our own kernels, and without recursion, since chains are long."""
-        done, pending = self._computed, [target := self.value(x)]
-        while pending:
-            if pending[-1].constant or pending[-1] in done:
-                pending.pop()
-                continue
-            node = self._computable[pending[-1]]
-            if waiting := [v for v in node.reads() if not v.constant and v not in done]:
-                pending += waiting
-                continue
-            self._computed_bytes += sum(map(_bytes, node.outputs.values()))
-            self.limits.check(self._computed_bytes, 0)
-            inputs = {role: tuple(done.get(v, v) for v in vs) for role, vs in node.inputs.items()}
-            results = self._evaluator.run(replace(node, inputs=inputs))
-            done.update((value, results[role]) for role, value in node.outputs.items())
-        return to_array(cast(Tensor, done.get(target, target).constant))
+        value = self._constants.get(value := self.value(x), value)
+        if isinstance(value, Deferred):
+            value = self._evaluator.evaluate([value])[value]
+        return to_array(cast(Tensor, value.constant))
 
     # Nodes.
 
@@ -167,59 +215,51 @@ class Builder:
                 if operator.attr_named[role].kind == "dims":
                     _check_evaluable(given)
         names = dict.fromkeys(outputs, self.outputs[0] or self.node_name)
-        node = self._add(operator, inputs, attrs, names)
-        if dtype and node.outputs[outputs[0]].type.dtype != dtype:
-            self.graph.nodes.pop()
-            node = self._add(operator, inputs, {**attrs, "out_dtype": dtype}, names)
-        self._note(node)
-        return [Term.of(value) for value in node.outputs.values()]
-
-    def _add(
-        self,
-        operator: Operator,
-        inputs: dict[str, tuple[Value, ...]],
-        attrs: dict[str, Hashable],
-        names: dict[str, str],
-    ) -> Node:
         try:
-            return self.graph.add(operator, inputs, attrs, names, self.node_name)
+            node = self.graph.add(operator, inputs, attrs, names, self.node_name)
+            if dtype and node.outputs[outputs[0]].dtype != dtype:
+                self.graph.nodes.pop()
+                attrs["out_dtype"] = dtype
+                node = self.graph.add(operator, inputs, attrs, names, self.node_name)
         except ServiceError as error:  # whoever reports it names the node
             message = error.message.removeprefix(f"{self.node_name}: ")
             raise ServiceError(error.code, message) from None
+        self._note(node)
+        return [Term.of(value) for value in node.outputs.values()]
 
     def _note(self, node: Node) -> None:
         for value in node.outputs.values():
-            for size in value.type.shape:
+            for size in value.shape:
                 if isinstance(size, Symbolic) and not sizes.is_simple(size):
                     raise NeedsSizes
                 self.assume_natural(size)
-            self.limits.check_shape([s if isinstance(s, int) else 1 for s in value.type.shape])
-        lists = (each for each in node.attrs.values() if isinstance(each, tuple))
-        if all(map(self._is_fixed, node.reads())) and all(map(is_concrete, lists)):
-            needed = sum(map(_bytes, node.outputs.values()))
-            if needed > max(self.limits.memory, 4 * sum(map(_bytes, node.reads()))):
+            self.limits.check_shape([s if isinstance(s, int) else 1 for s in value.shape])
+            self._note_tables(node, value.shape)
+        if all(map(self.is_fixed, node.reads())) and node.is_foldable:
+            needed = sum(map(bytes_of, node.outputs.values()))
+            if needed > max(self.limits.memory, 4 * sum(map(bytes_of, node.reads()))):
                 raise invalid(
                     f"it makes a constant of {needed:,} bytes, "
                     f"and max_request_bytes is {self.limits.memory:,}"
                 )
-            self._computable.update(dict.fromkeys(node.outputs.values(), node))
+            results = deferred(node.reading(self._constants))
+            self._constants |= {value: results[role] for role, value in node.outputs.items()}
+
+    def _note_tables(self, node: Node, shape: shapes.Shape) -> None:
+        """`sizes.broadcast` takes a table that is cut to a length not to be empty."""
+        for value in node.reads():
+            for part, whole in zip(value.shape[::-1], shape[::-1], strict=False):
+                rows = sizes.cap(part, whole) if isinstance(part, Symbolic) else None
+                if isinstance(rows, Symbolic) and sizes.can_evaluate(rows):
+                    self._naturals.add(rows - 1)
 
     def compute(self, formula: Formula, dtype: str | None = None) -> Term:
         """One pass over the elements: in int64 if nothing is a float, and else in float32.
 
         Unless it is given, the dtype is that of the first tensor in the formula.
         """
-        parts = list(dict.fromkeys(_parts(formula)))
-        xs = [part for part in parts if isinstance(part, Term)]
-        others = [part for part in parts if not isinstance(part, Term)]
-        places = {part: place for place, part in enumerate([*xs, *others])}
-        code = tuple(
-            (part.function, *(places[each] for each in part.operands))
-            if isinstance(part, Formula)
-            else ("number", part)
-            for part in others
-        )
-        result = Term(dtype or xs[0].dtype, ())
+        xs, code = encode(formula)
+        result = Term(dtype or next(_tensors(formula)).dtype, ())
         exact = not any(x.is_float for x in (*xs, result))
         return self.emit("formula", result.dtype, xs=xs, code=code, exact=exact)
 
@@ -230,9 +270,7 @@ class Builder:
         ):
             return None
         operands = [self.entries(x) for x in xs]
-        shape: shapes.Shape | None = ()
-        for x in xs:
-            shape = None if shape is None else shapes.broadcast(shape, x.shape)
+        shape = shapes.broadcast_all(x.shape for x in xs)
         if shape is None or not is_few(shape) or any(each is None for each in operands):
             return None
         results = [function(*each) for each in np.broadcast(*cast(Any, operands))]
@@ -252,6 +290,14 @@ class Builder:
                 return self.known(entries.reshape(cast(Concrete, shape)), x.dtype)
         return self.emit("reshape", x.dtype, x=x, shape=tuple(shape))
 
+    def unreshaped(self, x: Term) -> Term:
+        """The weight that `x` is a reshape of, or else `x`. That reshape cannot be asked for."""
+        node = self.producer(x)
+        if not node or node.operator.name != "reshape" or not node["x"].constant:
+            return x
+        self.hidden.add(node.out.name)
+        return Term.of(node["x"])
+
     def transpose(self, x: Term, axes: Sequence[int]) -> Term:
         if list(axes) == list(range(x.rank)):
             return x
@@ -259,13 +305,13 @@ class Builder:
             return self.known(entries.transpose(axes), x.dtype)
         return self.emit("transpose", x.dtype, x=x, axes=tuple(axes))
 
-    def slice(self, x: Term, axis: int, start: Size, end: Size, step: int = 1) -> Term:
-        return self.slices(x, [axis], [start], [end], [step])
+    def slice(self, x: Term, axis: int, start: Size, end: Size) -> Term:
+        return self.slices(x, [axis], [start], [end], [1])
 
     def slices(
         self, x: Term, axes: list[int], starts: list[Size], ends: list[Size], steps: list[int]
     ) -> Term:
-        """By Python's rules."""
+        """`x[start:end:step]` along each of the axes, by Python's rules."""
         axes = x.axes(axes)
         if is_concrete([*starts, *ends]) and (entries := self.entries(x)) is not None:
             cuts = dict(zip(axes, map(slice, starts, ends, steps), strict=True))
@@ -357,11 +403,10 @@ def _check_evaluable(entries: Sequence[Size]) -> None:
         raise NeedsSizes
 
 
-def _bytes(value: Value) -> int:
-    return math.prod(cast(Concrete, value.type.shape)) * ITEM_SIZES[value.type.dtype]
-
-
-def _parts(operand: Operand) -> list[Operand]:
-    """Everything in a formula, with each function after its operands."""
-    inner = operand.operands if isinstance(operand, Formula) else ()
-    return [*(part for each in inner for part in _parts(each)), operand]
+def _tensors(formula: Formula) -> Iterator[Term]:
+    """From left to right."""
+    for each in formula.operands:
+        if isinstance(each, Formula):
+            yield from _tensors(each)
+        elif isinstance(each, Term):
+            yield each

@@ -8,11 +8,7 @@ _MOST_CAUSES = 200
 _MOST_PLACES = 10
 
 
-class NeedsSizes(Exception):
-    """The conversion cannot go on without the inputs' real sizes, or the deciding values."""
-
-
-class Hopeless(ServiceError):
+class FatalImportError(ServiceError):
     """Ends the reading of a model at once, since looking for more causes would not end."""
 
 
@@ -25,9 +21,10 @@ def unsupported(operator: str, why: str = "") -> ServiceError:
     return invalid(f"the operator {operator} is not supported{why}")
 
 
-def require(condition: object, message: str) -> None:
+def require(condition: object, message: str, *arguments: object) -> None:
+    """`arguments` fill the message's braces only on failure, since printing a shape is slow."""
     if not condition:
-        raise invalid(message)
+        raise invalid(message.format(*arguments) if arguments else message)
 
 
 class Causes:
@@ -38,6 +35,9 @@ class Causes:
 
     def add(self, cause: str, place: str) -> None:
         self._places.setdefault(cause, {})[place[:200]] = None
+
+    def __bool__(self) -> bool:
+        return bool(self._places)
 
     def check(self, **details: object) -> None:
         lines = [

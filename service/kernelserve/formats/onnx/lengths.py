@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import cast
 
 from kernelserve.ir import sizes
 from kernelserve.ir.graph import Node, Value
@@ -29,9 +28,9 @@ def _sliced(nodes: Sequence[Node]) -> Iterator[tuple[Size, int]]:
     for node in nodes:
         if node.operator.name not in _BROADCASTING:
             continue
-        shape = node.outputs["out"].type.shape
+        shape = node.out.shape
         for value in node.reads():
-            for part, whole in zip(value.type.shape[::-1], shape[::-1], strict=False):
+            for part, whole in zip(value.shape[::-1], shape[::-1], strict=False):
                 if isinstance(most := sizes.cap(part, whole), int) and most > 1:
                     yield whole, most
 
@@ -40,22 +39,20 @@ def _gathered(nodes: Sequence[Node]) -> Iterator[tuple[Size, int]]:
     """A table that a range of positions picks from."""
     ends: dict[Value, Size] = {}  # one more than the largest element
     for node in nodes:
-        if node.operator.name == "gather" and (end := ends.get(node.inputs["indices"][0])):
-            rows = node.inputs["x"][0].type.shape[cast(int, node.attrs.get("axis", 0))]
+        if node.operator.name == "gather" and (end := ends.get(node["indices"])):
+            rows = node["x"].shape[node.attr("axis")]
             if isinstance(rows, int):
                 yield end, rows
         elif (end := _end(node, ends)) is not None:
-            ends[node.outputs["out"]] = end
+            ends[node.out] = end
 
 
 def _end(node: Node, ends: dict[Value, Size]) -> Size | None:
     name, operands = node.operator.name, list(node.reads())
     if name == "range":
-        start, step = (_number(node.inputs[role][0]) for role in ("start", "step"))
-        return (
-            node.outputs["out"].type.shape[0] + start if start is not None and step == 1 else None
-        )
-    if name in _KEEPING and node.outputs["out"].type.dtype in ("int32", "int64"):
+        start, step = (_number(node[role]) for role in ("start", "step"))
+        return node.out.shape[0] + start if start is not None and step == 1 else None
+    if name in _KEEPING and node.out.dtype in ("int32", "int64"):
         return ends.get(operands[0])
     if node.attrs.get("code") == (("wrapping_add", 0, 1),):
         for positions, offset in operands, operands[::-1]:
@@ -65,5 +62,5 @@ def _end(node: Node, ends: dict[Value, Size]) -> Size | None:
 
 
 def _number(value: Value) -> int | None:
-    is_integer = sizes.product(value.type.shape) == 1 and "int" in value.type.dtype
+    is_integer = sizes.product(value.shape) == 1 and "int" in value.dtype
     return int(to_array(value.constant).item()) if value.constant and is_integer else None

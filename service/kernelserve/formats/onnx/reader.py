@@ -11,19 +11,19 @@ from typing import Any, NamedTuple
 
 import onnx
 from kernelserve.errors import ServiceError
+from kernelserve.interruption import check_interrupted
 from kernelserve.ir.graph import Value
 from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, TensorProto, helper
 
 from .converters import CONVERTERS
-from .errors import Causes, Hopeless, require, unsupported
+from .errors import Causes, FatalImportError, require, unsupported
 from .signatures import Schema, schema_of, signature_of
 from .tensors import Tensors, dtype_of
 
 _MOST_STEPS = 200_000
 _DEEPEST = 50  # of functions and branches inside each other
 _STANDARD = ("", "ai.onnx")
-_DTYPE_ATTRIBUTES = ("to", "output_dtype")
-_DATA_DEPENDENT = ("NonZero", "Unique", "Compress", "NonMaxSuppression")
+_DTYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype")
 
 
 class Port(NamedTuple):
@@ -84,16 +84,19 @@ class _Scope(NamedTuple):
 def text(name: str | bytes) -> str:
     """Protobuf gives bytes for a string that is not UTF-8."""
     if not isinstance(name, str):
-        raise Hopeless("unreadable", f"the ONNX file is damaged: {name[:80]!r} is not a name")
+        raise FatalImportError(
+            "unreadable", f"the ONNX file is damaged: {name[:80]!r} is not a name"
+        )
     return name
 
 
 def opset_of(imports: Iterable[onnx.OperatorSetIdProto]) -> int | None:
-    return next((each.version for each in imports if each.domain in _STANDARD), None)
+    """A file may import ONNX's own operators several times, and then the highest version counts."""
+    return max((each.version for each in imports if each.domain in _STANDARD), default=None)
 
 
 class Reader:
-    """Goes on after a fault, and leaves it in `causes`."""
+    """Reads a model's nodes. It goes on after a fault, and leaves it in `causes`."""
 
     def __init__(
         self, tensors: Tensors, causes: Causes, functions: Iterable[FunctionProto] = ()
@@ -105,9 +108,10 @@ class Reader:
 
     @contextmanager
     def _at(self, place: str) -> Iterator[None]:
+        check_interrupted()
         try:
             yield
-        except Hopeless:
+        except FatalImportError:
             raise
         except ServiceError as error:
             self._causes.add(error.message, place)
@@ -140,7 +144,7 @@ class Reader:
         for tensor in graph.initializer:
             constants[name := scope.name(tensor.name)] = None
             with self._at(f"the initializer {name!r}"):
-                constants[name] = self._tensors.read(tensor, name)
+                constants[name] = self._tensors.initializer(tensor, name)
         for sparse in graph.sparse_initializer:
             constants[name := scope.name(sparse.values.name)] = None
             self._causes.add("sparse tensors are not supported", f"the initializer {name!r}")
@@ -174,7 +178,7 @@ class Reader:
 
     def _steps(self, node: NodeProto, scope: _Scope) -> list[Step]:
         if next(self._serials) > _MOST_STEPS or scope.depth > _DEEPEST:
-            raise Hopeless(
+            raise FatalImportError(
                 "invalid_model",
                 f"with its functions written out, the model has more than {_MOST_STEPS:,} nodes, "
                 f"or nests them more than {_DEEPEST} deep",
@@ -191,7 +195,7 @@ class Reader:
             if function := self._functions.get((node.domain, node.op_type, node.overload)):
                 defaults = {each.name: each for each in function.attribute_proto}
                 return self._inline(step, function, defaults | attributes, scope)
-            if not is_standard:
+            if not is_standard and operator not in CONVERTERS:
                 raise unsupported(operator)
             require(scope.opset is not None, "the model imports no opset of ONNX's own operators")
             return self._standard(step, attributes, scope)
@@ -204,8 +208,7 @@ class Reader:
         is_converted = step.operator in CONVERTERS or step.operator == "If"
         defined = schema.definition
         if not (is_converted or defined.has_function or defined.has_context_dependent_function):
-            why = ", since its shape depends on data" * (step.operator in _DATA_DEPENDENT)
-            raise unsupported(step.operator, why)
+            raise unsupported(step.operator)
         kinds = {name: int(each.type) for name, each in attributes.items()}
         refusals = list(schema.refusals(step.inputs, step.outputs, kinds))
         if is_converted and not refusals:

@@ -7,19 +7,24 @@ A converter takes the builder, then the node's inputs in order, then its attribu
 from __future__ import annotations
 
 import inspect
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, lru_cache
-from typing import Annotated, Any, Literal, NamedTuple, get_args, get_origin, get_type_hints
+from types import NoneType
+from typing import Annotated, Any, Literal, get_args, get_origin, get_type_hints
 
-from onnx import TensorProto, defs
+import numpy as np
+
+from onnx import AttributeProto, TensorProto, defs
 
 from .builder import Builder
 from .converters import CONVERTERS
 from .errors import invalid, require, unsupported
-from .tensors import DTYPES
+from .tensors import DTYPES, FOUR_BITS
 from .terms import Term
 
+_MOST_OUTPUTS = 4  # of an operator of another domain
 OLDEST = 9
 NEWEST = min(29, defs.onnx_opset_version())  # a later one may change what an operator means
 
@@ -40,16 +45,15 @@ _IMMATERIAL = frozenset(
         "stash_type",
     }
 )
-_TYPE_NAMES = {
-    dtype: f"tensor({TensorProto.DataType.Name(code).lower()})" for code, dtype in DTYPES.items()
+_LIST_TYPES: Mapping[int, int] = {
+    AttributeProto.INT: AttributeProto.INTS,
+    AttributeProto.FLOAT: AttributeProto.FLOATS,
+    AttributeProto.STRING: AttributeProto.STRINGS,
 }
-
-
-class Supported(NamedTuple):
-    """A row of the table of operators."""
-
-    name: str
-    limits: str
+_TYPE_NAMES = {
+    dtype: f"tensor({TensorProto.DataType.Name(code).lower()})"
+    for code, dtype in {**DTYPES, **FOUR_BITS}.items()
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,6 +62,7 @@ class Signature:
     inputs: tuple[str, ...]  # without a last one that takes any number
     reads: Mapping[int, str]  # the inputs whose values it needs, and how it takes them
     choices: Mapping[str, tuple[object, ...]]  # for each parameter; none if anything will do
+    defaults: Mapping[str, float]  # of the float attributes, rounded to float32 as ONNX has them
 
     def refusals(self, attrs: Mapping[str, Any]) -> Iterator[str]:
         for name, value in attrs.items():
@@ -76,7 +81,7 @@ class Signature:
             if kind != "known" and index < len(inputs) and (x := inputs[index]):
                 given[index] = builder.sizes(x) if kind == "sizes" else builder.numbers(x)
         named = {name: value for name, value in attrs.items() if name in self.choices}
-        results = self.convert(builder, *given, **named)
+        results = self.convert(builder, *given, **{**self.defaults, **named})
         return [results] if isinstance(results, Term) else results
 
 
@@ -100,7 +105,12 @@ def _signature(operator: str) -> Signature:
         if each.kind is each.VAR_KEYWORD:  # as Unpack[a TypedDict]
             hints |= get_type_hints(*get_args(hints.pop(each.name)))
     choices = {name: _within(hint, Literal) for name, hint in hints.items()}
-    return Signature(convert, inputs, reads, choices)
+    defaults = {
+        each.name: float(np.float32(each.default))
+        for each in parameters
+        if each.kind is each.KEYWORD_ONLY and isinstance(each.default, float)
+    }
+    return Signature(convert, inputs, reads, choices, defaults)
 
 
 def _within(hint: object, form: object) -> tuple[Any, ...]:
@@ -112,14 +122,6 @@ def _within(hint: object, form: object) -> tuple[Any, ...]:
 
 def _listed(choices: Sequence[object]) -> str:
     return ", ".join(str(each) for each in choices if each not in (None, ""))
-
-
-def supported_operators() -> list[Supported]:
-    """The operators that have converters. Those that ONNX defines by these work too."""
-    rows = [Supported("If", "")]
-    for name, convert in CONVERTERS.items():
-        rows.append(Supported(name, " ".join((inspect.getdoc(convert) or "").split())))
-    return sorted(rows)
 
 
 class Schema:
@@ -175,10 +177,59 @@ class Schema:
             self._fitting.add(dtypes)
 
 
+class _OwnSchema(Schema):
+    """For an operator that ONNX does not define. Its converter's signature stands in."""
+
+    def __init__(self, convert: Callable[..., Any]) -> None:
+        hints = get_type_hints(convert)
+        _, *parameters = inspect.signature(convert).parameters.values()
+        inputs = [each for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD]
+        named = [each for each in parameters if each.kind is each.KEYWORD_ONLY]
+        kinds, most = {each.name: hints[each.name] for each in named}, len(inputs)
+        self._optional = [NoneType in get_args(hints[each.name]) for each in inputs]
+        for each in parameters:
+            if each.kind is each.VAR_KEYWORD:
+                kinds |= get_type_hints(*get_args(hints[each.name]))
+            elif each.kind is each.VAR_POSITIONAL:
+                self._optional, most = [*self._optional, False], sys.maxsize - 1
+        self.definition = None
+        self.attributes = {name: _attribute_type(hint) for name, hint in kinds.items()}
+        self._required = [each.name for each in named if each.default is each.empty]
+        self._input_counts = range(self._optional.count(False), most + 1)
+        self._output_counts = range(1, _MOST_OUTPUTS + 1)
+
+    def refusals(
+        self, inputs: Sequence[str], outputs: Sequence[str], attributes: Mapping[str, int]
+    ) -> Iterator[str]:
+        known = {name: kind for name, kind in attributes.items() if name in self.attributes}
+        for name in sorted(attributes.keys() - known.keys() - _IMMATERIAL):
+            yield f"the attribute {name} is not supported"
+        yield from super().refusals(inputs, outputs, known)
+        if len(inputs) in self._input_counts and not all(self._optional[len(inputs) :]):
+            yield "an input that it requires is left out"
+
+    def check_dtypes(self, inputs: Sequence[Term | None]) -> None:
+        """Our own operators do."""
+
+
+def _attribute_type(hint: object) -> int:
+    if NoneType in get_args(hint):
+        return _attribute_type(get_args(hint)[0])
+    if get_origin(hint) is list:
+        return _LIST_TYPES[_attribute_type(*get_args(hint))]
+    choices = _within(hint, Literal)
+    kind: Any = type(choices[0]) if choices else hint
+    return {int: AttributeProto.INT, float: AttributeProto.FLOAT, str: AttributeProto.STRING}[kind]
+
+
 @lru_cache(4096)
 def schema_of(operator: str, opset: int) -> Schema:
     if not defs.has(operator):
-        raise unsupported(operator)
+        if operator not in CONVERTERS:
+            raise unsupported(operator)
+        return _OwnSchema(CONVERTERS[operator])
+    if operator == "LayerNormalization":  # which ONNX Runtime's optimiser writes in any opset
+        opset = max(opset, 17)
     require(opset <= NEWEST, f"opset {opset} is not supported; the newest is {NEWEST}")
     require(opset > 0 and defs.has(operator, opset), f"opset {opset} has no {operator}")
     definition = defs.get_schema(operator, opset)

@@ -1,4 +1,4 @@
-"""What converters work with: tensors, formulas of them, and the kinds of their parameters."""
+"""What converters work with: tensors, and the kinds of their parameters."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from typing import Annotated, Any, TypeAlias
 
 from numpy.typing import NDArray
 
+from kernelserve.ir.formula import Arithmetic, Formula
 from kernelserve.ir.graph import Value
 from kernelserve.ir.shapes import Shape
 from kernelserve.ir.sizes import Size, Symbolic, product
@@ -18,33 +19,8 @@ Operand: TypeAlias = "Term | Formula | float"
 Entries: TypeAlias = NDArray[Any]  # of objects, each a Size
 
 
-class _Arithmetic:
-    __slots__ = ()
-
-    def __add__(self: Any, other: Operand) -> Formula:
-        return apply("add", self, other)
-
-    def __sub__(self: Any, other: Operand) -> Formula:
-        return apply("subtract", self, other)
-
-    def __mul__(self: Any, other: Operand) -> Formula:
-        return apply("multiply", self, other)
-
-    def __truediv__(self: Any, other: Operand) -> Formula:
-        return apply("divide", self, other)
-
-    def __lt__(self: Any, other: Operand) -> Formula:
-        return apply("less", self, other)
-
-    def __le__(self: Any, other: Operand) -> Formula:
-        return apply("less_equal", self, other)
-
-    def __gt__(self: Any, other: Operand) -> Formula:
-        return apply("greater", self, other)
-
-
 @dataclass(slots=True, eq=False)
-class Term(_Arithmetic):
+class Term(Arithmetic):
     """A tensor. Shape arithmetic has only `entries`, until a node comes to read it."""
 
     dtype: str
@@ -68,6 +44,11 @@ class Term(_Arithmetic):
     def is_float(self) -> bool:
         return self.dtype in FLOAT_DTYPES
 
+    @property
+    def real_dtype(self) -> str:
+        """The float that holds its values between two steps."""
+        return "float64" if self.dtype in ("float64", "int32", "int64") else "float32"
+
     def axis(self, axis: int, *, added: int = 0) -> int:
         """Counted from the front, in a tensor that has `added` more dimensions."""
         if not -self.rank - added <= axis < self.rank + added:
@@ -82,16 +63,6 @@ class Term(_Arithmetic):
 
     def __str__(self) -> str:
         return f"{self.dtype}{list(self.shape)}"
-
-
-@dataclass(frozen=True, slots=True, eq=False)
-class Formula(_Arithmetic):
-    function: str  # of native/loops/functions.h
-    operands: tuple[Operand, ...]
-
-
-def apply(function: str, *operands: Operand) -> Formula:
-    return Formula(function, operands)
 
 
 # A parameter of one of these kinds needs its input's value, and not just its type. All but the

@@ -1,40 +1,47 @@
-"""Attention, as exporters spell it out: softmax(query @ key.T * scale + mask) @ value."""
+"""Attention, as models and programs spell it out: softmax(query @ key.T * scale + mask) @ value."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from kernelserve.ir import sizes
+from kernelserve.ir.formula import apply
 from kernelserve.ir.graph import Node, Value
 from kernelserve.ir.shapes import Shape
 
-from ..patterns import call, number, reading, scaling, tensor, x
-from ..rewriter import Rewriter, rule
+from ..constants import is_released
+from ..halves import HALVES
+from ..patterns import call, reading, scaling, tensor, x
+from ..rewriter import CONSTANTS, Rewriter, rule
 from .simplify import last_two_swapped, moved, permutation
 
-_MOST_STEPS = 6  # between the first product and the softmax
-_LOWEST = -3e38  # adding any score to less than this changes nothing
+_MOST_STEPS = 6  # between the first matmul and the softmax
+_NEARLY_ZERO = -1e-30  # for a fill of 0, since the kernel keeps the scores where a mask is 0
 _HEADS_FIRST = (0, 2, 1, 3)
 
 _WITHOUT_NANS = call("where", call("is_nan", x), 0, x)
-_FILLED_WHERE_FALSE = call("where", tensor("condition", "bool"), x, number("fill"))
-_FILLED_WHERE_TRUE = call("where", tensor("condition", "bool"), number("fill"), x)
+_FILLED_WHERE_FALSE = call("where", tensor("condition", None), x, tensor("fill"))
+_FILLED_WHERE_TRUE = call("where", tensor("condition", None), tensor("fill"), x)
 
 
 class _Step(NamedTuple):
     """One thing that is done to the scores."""
 
     kind: str
-    operand: Value | None = None
-    number: float = 0
+    operand: Value | None = None  # a mask, or a condition
+    number: Value | float = 0  # a scale or a fill. A program's is known only when it runs.
+
+
+def _is_single(value: Value) -> bool:
+    return value.dtype == "float32" and set(value.shape) <= {1}
 
 
 def _steps_back(g: Rewriter, scores: Value) -> Iterator[tuple[Value, _Step]]:
     """Each way to read the scores as a step from earlier ones."""
     if scaled := scaling(g, scores):
-        yield scaled[0], _Step("scale", number=scaled[1])
+        yield scaled[0], _Step("multiply", number=scaled[1])
     if (view := moved(g, scores, "reshape")) and view["x"].shape[-2:] == scores.shape[-2:]:
         yield view["x"], _Step("regroup")
     function, operands = reading(g, scores)
@@ -42,19 +49,25 @@ def _steps_back(g: Rewriter, scores: Value) -> Iterator[tuple[Value, _Step]]:
         for earlier, mask in operands, operands[::-1]:
             if mask.dtype == "float32":
                 yield earlier, _Step("add", mask)
+    if function in ("multiply", "divide") and not scaled:
+        for earlier, factor in [operands, operands[::-1]][: 2 if function == "multiply" else 1]:
+            if _is_single(factor) and not g.is_constant(factor):
+                yield earlier, _Step(function, number=factor)
     for kind, pattern in ("show", _FILLED_WHERE_FALSE), ("hide", _FILLED_WHERE_TRUE):
-        if (found := pattern.match(g, scores)) and found["fill"] < _LOWEST:
+        if (found := pattern.match(g, scores)) and _is_single(found["fill"]):
             yield found["x"], _Step(kind, found["condition"], found["fill"])
 
 
 def _trace(
     g: Rewriter, scores: Value, depth: int = 0
 ) -> tuple[Node, list[tuple[_Step, Shape]]] | None:
-    """The product that the scores come from, and the steps since, each with its result's shape."""
+    """The matmul that the scores come from, and the steps since, each with its result's shape."""
     if scores.dtype != "float32" or not g.sole(scores) or depth > _MOST_STEPS:
         return None
-    if product := _plain_product(g.producer(scores, "matmul")):
-        return product, []
+    if product := _plain_product(g.producer(scores, "matmul"), "transpose_y", "bias"):
+        return product, [
+            (_Step("add", bias), scores.shape) for bias in product.inputs.get("bias", ())
+        ]
     for earlier, step in _steps_back(g, scores):
         if (earlier.rank == scores.rank or step.kind == "regroup") and (
             found := _trace(g, earlier, depth + 1)
@@ -63,30 +76,54 @@ def _trace(
     return None
 
 
-def _plain_product(node: Node | None) -> Node | None:
-    if not node or not node.is_plain("x", "y"):
+def _plain_product(node: Node | None, *allowed: str) -> Node | None:
+    """The matmul, if it is of float matrices and has no other input or attribute than these."""
+    if not node or is_released(node["y"]):
         return None
-    fits = all(each.rank >= 2 and each.dtype == "float32" for each in (*node.reads(), node.out))
-    return node if fits else None
+    given = {*node.inputs, *(name for name in node.attrs if node.attrs[name])}
+    if not given <= {"x", "y", "out_dtype", *allowed} or min(node["x"].rank, node["y"].rank) < 2:
+        return None
+    others = (node["x"], node.out, *node.inputs.get("bias", ()))
+    fits = all(each.dtype == "float32" for each in others)
+    return node if fits and node["y"].dtype in ("float32", *HALVES) else None
 
 
-def _scale_and_mask(g: Rewriter, steps: list[_Step]) -> tuple[float, Value | None, str] | None:
-    """And the spelling. One mask cannot hide some keys one way and some the other."""
-    scale, mask, spelling = 1.0, None, "added"
+def _fill(g: Rewriter, given: Value) -> Value:
+    if (number := g.number(given)) is not None:
+        return g.scalar(number or _NEARLY_ZERO)
+    return g.reshape(apply("where", given, given, _NEARLY_ZERO), ())
+
+
+def _gathered(
+    g: Rewriter, query: Value, steps: list[_Step]
+) -> tuple[Value, float, Value | None, str] | None:
+    """The steps as attention's query, scale, mask and mask mode.
+
+    A scale that is not known yet goes into the query, as the kernel's own does. One mask cannot
+    hide some keys by adding and others by filling.
+    """
+    scale, mask, mode = 1.0, None, "added"
     for kind, operand, given in steps:
-        if kind in ("show", "hide") and (spelling == "filled" or not mask):
-            sides = [mask or g.scalar(0), g.scalar(given)][:: 1 if kind == "show" else -1]
-            mask, spelling = g.add("where", condition=operand, x=sides[0], y=sides[1]), "filled"
-        elif kind == "scale" and spelling == "added":
-            scale, mask = scale * given, mask and g.add("multiply", x=mask, y=g.scalar(given))
-        elif kind == "add" and spelling == "added":
+        if kind in ("show", "hide") and (mode == "filled" or not mask):
+            sides = [mask or g.scalar(0), _fill(g, cast(Value, given))][
+                :: 1 if kind == "show" else -1
+            ]
+            mask, mode = g.add("where", condition=operand, x=sides[0], y=sides[1]), "filled"
+        elif kind in ("multiply", "divide") and mode == "added":
+            if isinstance(given, Value):
+                factor = g.reshape(given, ())
+                query = g.add(kind, x=query, y=factor)
+            else:
+                scale, factor = scale * given, g.scalar(given)
+            mask = mask and g.add(kind, x=mask, y=factor)
+        elif kind == "add" and mode == "added":
             mask = g.add("add", x=mask, y=operand) if mask else operand
         elif kind != "regroup":
             return None
-    return scale, mask, spelling
+    return query, scale, mask, mode
 
 
-@rule("matmul")
+@rule("matmul", needs=["softmax"])
 def spelled_out(g: Rewriter, node: Node) -> Value | None:
     if not _plain_product(node) or not g.sole(weights := node["x"]):
         return None
@@ -99,12 +136,15 @@ def spelled_out(g: Rewriter, node: Node) -> Value | None:
     if not (traced := _trace(g, softmax["x"])):
         return None
     product, steps = traced
-    if not (terms := _scale_and_mask(g, [step for step, _ in steps])):
+    if g.is_input(product["y"]) and product["y"].rank == 2 and not product.attr("transpose_y"):
+        return None  # a dense layer, whose weight is better packed than transposed by each call
+    if not (terms := _gathered(g, product["x"], [step for step, _ in steps])):
         return None
-    (scale, mask, spelling), query, key, value = terms, product["x"], product["y"], node["y"]
+    (query, scale, mask, mode), key, value = terms, product["y"], node["y"]
     if scaled := scaling(g, key):
         key, scale = scaled[0], scale * scaled[1]
-    key = g.transpose(key, last_two_swapped(key.rank))
+    if not product.attr("transpose_y"):
+        key = g.transpose(key, last_two_swapped(key.rank))
 
     masked = [shape for step, shape in steps if step.operand]
     if weights is not node["x"] or any(step.kind == "regroup" for step, _ in steps):
@@ -129,12 +169,12 @@ def spelled_out(g: Rewriter, node: Node) -> Value | None:
         mask=mask,
         scale=scale,
         zero_masked_rows=bool(guarded),
-        spelling=spelling,
+        mask_mode=mode,
     )
     return g.reshape(result, node.out.shape)
 
 
-@rule("attention")
+@rule("attention", needs=[CONSTANTS])
 def scaled_operand(g: Rewriter, node: Node) -> Value | None:
     for role in "query", "key":
         views: list[Node] = []
@@ -152,6 +192,9 @@ def scaled_operand(g: Rewriter, node: Node) -> Value | None:
 
 def _before_repeating(g: Rewriter, heads: Value) -> Value | None:
     """[..., kv_heads, S, E], if each of these was repeated to give `heads`."""
+    if (spread := moved(g, heads, "broadcast_to")) and heads.rank >= 3:  # multi-query attention
+        is_one_head = spread["x"].shape == (*heads.shape[:-3], 1, *heads.shape[-2:])
+        return spread["x"] if is_one_head and heads.shape[-3] != 1 else None
     merged = moved(g, heads, "reshape")
     repeated = merged and moved(g, merged["x"], "broadcast_to")
     if not repeated or repeated.out.rank != heads.rank + 1 or heads.rank < 3:
@@ -176,7 +219,7 @@ def grouped_heads(g: Rewriter, node: Node) -> Value | None:
 
 @rule("attention")
 def heads_out_of_the_batch(g: Rewriter, node: Node) -> Value | None:
-    """For attention that was written with products of three dimensions."""
+    """Splits the batch into batch and heads, for attention that was written with 3-D matmuls."""
     merged, roles = moved(g, node["query"], "reshape"), ("query", "key", "value")
     if not merged or node.attr("heads") or merged["x"].rank != 4 or node.out.rank != 3:
         return None
@@ -206,7 +249,7 @@ def _side_by_side(g: Rewriter, heads: Value) -> Value:
 
 @rule("attention")
 def heads_side_by_side(g: Rewriter, node: Node) -> Value | None:
-    """Reads the heads where the products left them, and writes them as the next one wants."""
+    """Reads the heads where the matmuls left them, and writes them as the next one wants."""
     query, key, value = operands = node["query"], node["key"], node["value"]
     if node.attr("heads") or not all(each.rank == 4 for each in operands):
         return None

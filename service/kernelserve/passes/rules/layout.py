@@ -4,10 +4,10 @@ moving every transpose later until it meets its inverse."""
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
 from functools import partial
 
 from kernelserve.ir import shapes, sizes
+from kernelserve.ir.formula import apply, of
 from kernelserve.ir.graph import Node, Value
 from kernelserve.ir.shapes import Shape
 
@@ -15,6 +15,8 @@ from ..elementwise import ELEMENTWISE, is_elementwise
 from ..rewriter import Rewriter, rule
 from .simplify import moved, permutation
 
+_WINDOWS = ("conv", "conv_transpose", "max_pool", "avg_pool", "resize")
+_SOURCES = ("transpose", "reduce_mean", *_WINDOWS)  # which are transposes, or may get some
 _REDUCTIONS = ("reduce_sum", "reduce_mean", "reduce_max", "reduce_min")
 
 
@@ -22,22 +24,28 @@ def _channels_last(rank: int) -> tuple[int, ...]:
     return (0, *range(2, rank), 1)
 
 
-def _undone(g: Rewriter, value: Value, axes: Sequence[int]) -> Value:
-    """What `axes` would transpose into the value."""
-    return g.transpose(
-        g.reshape(value, shapes.padded(value.shape, len(axes))), shapes.inverse(axes)
-    )
+def _undone(g: Rewriter, value: Value, axes: tuple[int, ...]) -> Value:
+    """What `axes` would transpose into a value that is free to undo.
+
+    Only a constant gains a transpose. On any other operand it would be moved in its turn, and
+    would put back the one that was just moved.
+    """
+    if (view := moved(g, value, "transpose")) and permutation(view) == axes:
+        return view["x"]
+    shape, back = shapes.padded(value.shape, len(axes)), shapes.inverse(axes)
+    if shapes.keeps_order(shape, back):
+        return g.reshape(value, [shape[axis] for axis in back])
+    return g.transpose(g.reshape(value, shape), back)
 
 
 def _is_free_to_undo(g: Rewriter, value: Value, axes: tuple[int, ...]) -> bool:
     if (view := moved(g, value, "transpose")) and permutation(view) == axes:
         return True
     shape = shapes.padded(value.shape, len(axes))
-    order = [axis for axis, size in zip(axes, shape, strict=True) if size != 1]
-    return order == sorted(order) or g.is_constant(value)
+    return shapes.keeps_order(shape, shapes.inverse(axes)) or g.is_constant(value)
 
 
-@rule("conv", "conv_transpose", "max_pool", "avg_pool", "resize")
+@rule(*_WINDOWS)
 def windows(g: Rewriter, node: Node) -> Value | None:
     if node.attr("channels_last") or node.out.rank < 3:
         return None
@@ -49,7 +57,7 @@ def windows(g: Rewriter, node: Node) -> Value | None:
     return g.transpose(g.amend(node, **images, channels_last=True), back)
 
 
-@rule(*ELEMENTWISE, "concat")
+@rule(*ELEMENTWISE, "concat", needs=_SOURCES)
 def through_facing(g: Rewriter, node: Node) -> Value | None:
     is_concat = node.operator.name == "concat"
     views = (moved(g, value, "transpose") for value in node.reads() if not g.is_constant(value))
@@ -60,6 +68,10 @@ def through_facing(g: Rewriter, node: Node) -> Value | None:
     if not all(_is_free_to_undo(g, value, axes) for value in node.reads()):
         return None
     if is_concat:
+        # A key-value cache of one head transposes for free, but would then not be recognised.
+        first = node.inputs["xs"][0]
+        if tuple(axes) == (0, 2, 1, 3) and not g.producer(first) and not g.is_constant(first):
+            return None
         parts = [_undone(g, value, axes) for value in node.inputs["xs"]]
         return g.transpose(g.amend(node, xs=parts, axis=axes[node.attr("axis")]), axes)
     # A small transposed operand of a large result is better transposed while it is small.
@@ -72,11 +84,21 @@ def through_facing(g: Rewriter, node: Node) -> Value | None:
     return g.transpose(g.amend(node, **inputs), axes)
 
 
+@rule("rotary", needs=_SOURCES)
+def through_rotary(g: Rewriter, node: Node) -> Value | None:
+    view = moved(g, node["x"], "transpose")
+    if not view or (axes := permutation(view))[-1] != node.out.rank - 1:
+        return None
+    if not all(_is_free_to_undo(g, value, axes) for value in node.reads()):
+        return None
+    return g.transpose(g.amend(node, **{r: _undone(g, node[r], axes) for r in node.inputs}), axes)
+
+
 def _is_as_large(value: Value, result: Value) -> bool:
     return [size == 1 for size in value.shape] == [size == 1 for size in result.shape]
 
 
-@rule("slice", "pad", *_REDUCTIONS)
+@rule("slice", "pad", *_REDUCTIONS, needs=_SOURCES)
 def through_axes(g: Rewriter, node: Node) -> Value | None:
     if not (view := moved(g, node["x"], "transpose")):
         return None
@@ -118,9 +140,9 @@ def _facing_runs(before: Shape, after: Shape) -> list[tuple[list[int], Shape]] |
     return None if axes else runs
 
 
-@rule("reshape")
+@rule("reshape", needs=_SOURCES)
 def through_reshape(g: Rewriter, node: Node) -> Value | None:
-    """If the axes that it joins were neighbours before the transpose too."""
+    """Moves a transpose past a reshape, if the axes that are joined were neighbours before it."""
     view = moved(g, node["x"], "transpose")
     runs = view and moved(g, node.out) and _facing_runs(view.out.shape, node.out.shape)
     if not view or not runs or 0 in node.out.shape:
@@ -140,34 +162,36 @@ def through_reshape(g: Rewriter, node: Node) -> Value | None:
 
 @rule("group_norm")
 def norm_of_each_channel(g: Rewriter, node: Node) -> Value | None:
-    """Spelled out, it takes fewer passes than it would with a transpose on either side."""
+    """Spells InstanceNorm out, which takes fewer passes than a transpose on either side of it."""
     x, view = node["x"], moved(g, node["x"], "transpose")
     if not view or permutation(view)[-1] == x.rank - 1 or x.shape[1] != node.attr("groups"):
         return None
     if x.rank < 3 or any(value.dtype != "float32" for value in (*node.reads(), node.out)):
         return None
     mean = partial(g.add, "reduce_mean", axis=tuple(range(2, x.rank)), keepdims=True)
-    centre = mean(x=x)
-    # A formula of its own, so that the centred tensor is never stored.
-    squares = g.add("formula", xs=[x, centre], code=(("subtract", 0, 1), ("multiply", 2, 2)))
-    deviation = g.add("sqrt", x=g.add("add", x=mean(x=squares), y=g.scalar(node.attr("epsilon"))))
+    centred = of(x) - mean(x=x)  # a formula, so that it is never stored
+    deviation = apply("sqrt", of(mean(x=centred * centred)) + node.attr("epsilon"))
     scale, bias = (
-        g.reshape(node[role], (-1, *[1] * (x.rank - 2)))
-        if role in node.inputs
-        else g.scalar(absent)
+        g.reshape(node[role], (-1, *[1] * (x.rank - 2))) if role in node.inputs else absent
         for role, absent in (("scale", 1), ("bias", 0))
     )
-    factor = g.add("divide", x=scale, y=deviation)
-    return g.add("add", x=g.add("multiply", x=g.add("subtract", x=x, y=centre), y=factor), y=bias)
+    factor = g.value(of(scale) / deviation)
+    return g.value(centred * factor + bias)
 
 
 @rule("transpose")
 def only_ones_move(g: Rewriter, node: Node) -> Value | None:
     source = node["x"]
-    order = [axis for axis in permutation(node) if source.shape[axis] != 1]
-    is_view = order == sorted(order) and source.dtype == node.out.dtype
+    is_view = shapes.keeps_order(source.shape, permutation(node)) and source.dtype == node.out.dtype
     return g.reshape(source, node.out.shape) if is_view else None
 
 
-RULES = (windows, through_facing, through_axes, through_reshape, norm_of_each_channel)
+RULES = (
+    windows,
+    through_facing,
+    through_rotary,
+    through_axes,
+    through_reshape,
+    norm_of_each_channel,
+)
 AFTERWARDS = (only_ones_move,)

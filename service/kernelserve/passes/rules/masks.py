@@ -9,7 +9,7 @@ import numpy as np
 from kernelserve.ir.graph import Node, Value
 from kernelserve.ir.shapes import Shape
 
-from ..elementwise import formula_of
+from ..elementwise import formula_of, is_exact
 from ..patterns import call, number, tensor
 from ..rewriter import Rewriter, rule
 from .simplify import moved
@@ -20,25 +20,24 @@ _HIDING = call("where", tensor("shown", "bool"), 0, number("fill"))
 
 @rule("attention")
 def small_mask(g: Rewriter, node: Node) -> Value | None:
-    """The kernel broadcasts the mask itself."""
+    """Drops the broadcast of a mask, which the kernel does itself."""
     expanded = "mask" in node.inputs and moved(g, node["mask"], "broadcast_to")
     return g.amend(node, mask=expanded["x"]) if expanded else None
 
 
 def _function(g: Rewriter, value: Value) -> tuple[str | None, list[Value]]:
-    """Of two integers or bools."""
+    """The function of two integer or bool tensors that gives the value, and its operands."""
     node = g.producer(value)
     if node and node.operator.name == "greater_equal":
         return "less_equal", [node["y"], node["x"]]
-    formula = node and formula_of(node)
-    if not formula or not formula.exact or len(formula.code) > 1 or len(formula.xs) != 2:
+    formula = node and is_exact(node) and formula_of(node)
+    if not formula or sum(isinstance(each, Value) for each in formula.operands) != 2:
         return None, []
-    function, *places = formula.code[0]
-    return (function, [formula.xs[at] for at in places]) if set(places) == {0, 1} else (None, [])
+    return formula.function, list(formula.operands)
 
 
 def _conditions(g: Rewriter, shown: Value) -> list[Value]:
-    """Those that must all hold."""
+    """Splits a conjunction into the conditions that must all hold."""
     found: list[Value] = []
     pending = [shown]
     while pending:
@@ -52,7 +51,7 @@ def _conditions(g: Rewriter, shown: Value) -> list[Value]:
 
 
 def _counts_along(g: Rewriter, value: Value, shape: Shape) -> bool:
-    """Whether it is 0, 1, 2 ... in this shape, after any number of ones."""
+    """Whether the value is 0, 1, 2 ... in this shape, after any number of ones."""
     view = moved(g, value, "reshape")
     counter = g.producer(view["x"] if view else value, "range")
     if not counter or value.shape[-len(shape) :] != shape or set(value.shape[: -len(shape)]) - {1}:
@@ -74,9 +73,10 @@ def _is_causal(g: Rewriter, shown: Value, lengths: Shape) -> bool:
 
 @rule("attention")
 def causal_mask(g: Rewriter, node: Node) -> Value | None:
-    """A finite fill will not do: a query that may see no key then weighs the later ones too."""
+    """Replaces a triangular mask with `is_causal`. Its fill must be -inf: with a finite one, a
+    query that may see no key weighs the later ones too."""
     found = "mask" in node.inputs and _HIDING.match(g, node["mask"])
-    if not found or found["fill"] != -math.inf or not node.attr("spelling"):
+    if not found or found["fill"] != -math.inf or not node.attr("mask_mode"):
         return None
     lengths, conditions = (
         (node["query"].shape[-2], node["key"].shape[-2]),

@@ -14,13 +14,13 @@ _CENTRED = x - call("reduce_mean", x, node="mean")
 
 
 def _axes(mean: Node) -> list[int] | None:
-    """Those that it averages, if the result lines up with its input."""
+    """The axes that a mean averages, if the result lines up with its input."""
     given, rank = mean.attr("axis"), mean["x"].rank
     axes = sorted(range(rank) if given is None else (axis % rank for axis in given))
     return axes if mean.attr("keepdims") else None
 
 
-@rule("multiply", "divide")
+@rule("multiply", "divide", needs=["reduce_mean"])
 def spelled_out(g: Rewriter, node: Node) -> Value | None:
     found = node.out.dtype == "float32" and _NORMALIZED.match(g, node.out)
     if not found or not (axes := _axes(found["mean"])):
@@ -34,9 +34,9 @@ def spelled_out(g: Rewriter, node: Node) -> Value | None:
     return g.transpose(result, shapes.inverse(order))
 
 
-@rule("multiply", "add")
+@rule("multiply", "add", needs=["layer_norm", "rms_norm", "reduce_mean"])
 def affine(g: Rewriter, node: Node) -> Value | None:
-    """Takes in the scale, and then the bias."""
+    """Fuses a norm with the scale that follows it, and then with the bias."""
     function, operands = reading(g, node.out)
     if function not in ("multiply", "add") or node.out.dtype != "float32":
         return None

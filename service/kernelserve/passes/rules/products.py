@@ -1,4 +1,4 @@
-"""Fuses products and convolutions with the scale, bias, activation and residual that follow."""
+"""Fuses matmuls and convolutions with the scale, bias, activation and residual that follow."""
 
 from __future__ import annotations
 
@@ -9,23 +9,27 @@ from kernelserve.ir.graph import Node, Value
 from kernelserve.ir.sizes import Size
 
 from ..elementwise import ACTIVATIONS
+from ..halves import HALVES
 from ..patterns import reading
-from ..rewriter import Rewriter, rule
+from ..ramps import ramp_of
+from ..rewriter import CONSTANTS, Rewriter, rule
 from .simplify import last_two_swapped, moved, permutation
 
 _MOST_PARTS = 4
 _WEIGHTS = {"matmul": "y", "conv": "weight", "conv_transpose": "weight"}
+_MATMULS = ("matmul", "block_matmul")
+_PRODUCTS = (*_WEIGHTS, "block_matmul")
 
 
 def open_product(g: Rewriter, value: Value, *unless: str) -> Node | None:
-    """The product whose float32 result this is, with its output channels last, if nothing else
-    reads that and the product has none of these inputs or attributes."""
-    node = g.sole(value, *_WEIGHTS)
+    """The matmul or convolution whose float32 result this is, with its output channels last,
+    if nothing else reads that and it has none of these inputs or attributes."""
+    node = g.sole(value, *_PRODUCTS)
     if not node or value.dtype != "float32":
         return None
     if {"out_scale", "out_zero_point", *unless} & {*node.inputs, *node.attrs}:
         return None
-    is_ready = node["y"].rank > 1 if node.operator.name == "matmul" else node.attr("channels_last")
+    is_ready = node["y"].rank > 1 if node.operator.name in _MATMULS else node.attr("channels_last")
     return node if is_ready else None
 
 
@@ -39,7 +43,7 @@ def _channels(g: Rewriter, term: Value, result: Value) -> Value:
     return g.broadcast(g.reshape(term, term.shape[-1:]), result.shape[-1:])
 
 
-@rule("matmul")
+@rule("matmul", needs=["transpose"])
 def transposed_factor(g: Rewriter, node: Node) -> Value | None:
     view = moved(g, node["y"], "transpose")
     if not view or view.out.rank < 2 or permutation(view) != last_two_swapped(view.out.rank):
@@ -47,9 +51,9 @@ def transposed_factor(g: Rewriter, node: Node) -> Value | None:
     return g.amend(node, y=view["x"], transpose_y=not node.attr("transpose_y") or None)
 
 
-@rule("matmul")
+@rule("matmul", needs=[CONSTANTS])
 def transposed_weight(g: Rewriter, node: Node) -> Value | None:
-    """Other factors wait until attention has been recognised."""
+    """Fuses a constant's transpose. Other operands' wait until attention has been recognised."""
     return transposed_factor.rewrite(g, node) if g.is_constant(node["y"]) else None
 
 
@@ -60,7 +64,7 @@ def _has_rows_alone(node: Node) -> bool:
     return "residual" not in node.inputs and ("bias" not in node.inputs or node["bias"].rank <= 1)
 
 
-@rule("reshape")
+@rule("reshape", needs=["matmul"])
 def regrouped_rows(g: Rewriter, node: Node) -> Value | None:
     """Undoes the flattening around a Gemm."""
     product, shape = g.sole(node["x"], "matmul"), node.out.shape
@@ -71,30 +75,35 @@ def regrouped_rows(g: Rewriter, node: Node) -> Value | None:
     return g.amend(product, x=g.reshape(product["x"], (*shape[:-1], product["x"].shape[-1])))
 
 
-@rule("add", "subtract")
+@rule("add", "subtract", needs=_PRODUCTS)
 def bias(g: Rewriter, node: Node) -> Value | None:
     function, operands = reading(g, node.out)
     if function not in ("add", "subtract") or node.out.dtype != "float32":
         return None
     for result, term in [operands, operands[::-1]][: 2 if function == "add" else 1]:
         product = open_product(g, result, "activation", "residual")
-        if not product or not _is_per_channel(term, result) or not g.is_constant(term):
+        if not product or not _is_per_channel(term, result):
             continue
-        if (earlier := product.get("bias")) or function == "subtract":
+        earlier = product.get("bias")
+        is_ready = function == "add" and not earlier and term.shape[-1:] == result.shape[-1:]
+        # Any other must be prepared, which is free only for a constant, or is a residual.
+        if not g.is_constant(term) and (not is_ready or term.shape == result.shape):
+            continue
+        if earlier or function == "subtract":
             term = g.add(function, x=earlier or g.scalar(0), y=term, out_dtype="float32")
         if _is_per_channel(term, result):
             return g.amend(product, bias=_channels(g, term, result))
     return None
 
 
-@rule("multiply", "divide")
+@rule("multiply", "divide", needs=[CONSTANTS])
 def scale(g: Rewriter, node: Node) -> Value | None:
     """Scales the weight and the bias instead, which is all that batch norm needs."""
     function, operands = reading(g, node.out)
     if function not in ("multiply", "divide") or node.out.dtype != "float32":
         return None
     for result, term in [operands, operands[::-1]][: 2 if function == "multiply" else 1]:
-        product = open_product(g, result, "activation", "residual")
+        product = open_product(g, result, "activation", "residual", "bits")
         if not product or not _is_per_channel(term, result) or not _is_moderate(g, function, term):
             continue
         role = _WEIGHTS[product.operator.name]
@@ -107,7 +116,7 @@ def scale(g: Rewriter, node: Node) -> Value | None:
             role, weight = f"{role}_scale", g.reshape(steps, (-1,))
             is_constant = g.is_constant(steps)
         else:
-            is_constant = g.is_constant(weight) and weight.dtype == "float32"
+            is_constant = g.is_constant(weight) and weight.dtype in ("float32", *HALVES)
             is_constant &= f"{role}_zero_point" not in product.inputs
             factors = g.reshape(factors, _along_outputs(product, weight))
         if is_constant and (_is_conv(product) or product.attrs.get("groups", 1) == 1):
@@ -121,7 +130,7 @@ def _is_conv(node: Node) -> bool:
 
 
 def _is_moderate(g: Rewriter, function: str, term: Value) -> bool:
-    """Whether it is a constant that cannot make a weight overflow."""
+    """Whether the term is a constant that cannot make a weight overflow."""
     if (array := g.array(term)) is None:
         return False
     return bool((np.abs(array) < 1e6 if function == "multiply" else np.abs(array) > 1e-6).all())
@@ -134,15 +143,15 @@ def _along_outputs(product: Node, weight: Value) -> tuple[int, ...]:
     return (-1, *[1] * (weight.rank - (1 if _is_conv(product) else 2)))
 
 
-@rule(*ACTIVATIONS)
+@rule(*ACTIVATIONS, needs=_PRODUCTS)
 def activation(g: Rewriter, node: Node) -> Value | None:
     name = node.operator.name
-    if name == "relu" and not g.producer(node["x"], "matmul"):  # a convolution's own may lose NaN
+    if name == "relu" and not g.producer(node["x"], *_MATMULS):  # a convolution's own may lose NaN
         return _activated(g, node, node["x"], activation="clip", clip_min=0.0)
     return _activated(g, node, node["x"], activation=name)
 
 
-@rule("clip")
+@rule("clip", needs=_PRODUCTS)
 def clip(g: Rewriter, node: Node) -> Value | None:
     bounds = {f"clip_{end}": g.number(node[end]) for end in ("min", "max") if end in node.inputs}
     if not g.producer(node["x"], "conv", "conv_transpose") or None in bounds.values():
@@ -159,12 +168,56 @@ _HARD_SWISH = (
 )
 
 
-@rule("formula")
+@rule("formula", needs=_PRODUCTS)
 def hard_swish(g: Rewriter, node: Node) -> Value | None:
     result, *others = node.inputs["xs"]
-    if others or node.attr("code") != _HARD_SWISH or g.producer(result, "matmul"):
+    if others or node.attr("code") != _HARD_SWISH or g.producer(result, *_MATMULS):
         return None
     return _activated(g, node, result, activation="hard_swish")
+
+
+@rule("formula", needs=["conv"])
+def hard_sigmoid(g: Rewriter, node: Node) -> Value | None:
+    """Spells it as a scale, a bias and a clip, which a convolution takes in one after another."""
+    result, *others = node.inputs["xs"]
+    conv = None if others else open_product(g, result, "activation", "residual")
+    if not conv or not _is_conv(conv) or not (ramp := ramp_of(g, node.out, result)):
+        return None
+    is_constant = all(g.is_constant(conv[role]) for role in conv.inputs if role != "x")
+    if not is_constant or not np.isfinite(ramp).all() or node.out.shape != result.shape:
+        return None
+    scaled = g.add("multiply", x=result, y=g.scalar(ramp.slope))
+    shifted = g.add("add", x=scaled, y=g.scalar(ramp.offset))
+    return g.add("clip", x=shifted, min=g.scalar(ramp.low), max=g.scalar(ramp.high))
+
+
+@rule("add", "subtract", "multiply", "divide", needs=["conv"])
+def after_activation(g: Rewriter, node: Node) -> Value | None:
+    """Puts a scale or a shift in the epilogue. The next layer's bias could not take a shift in,
+    since its padding must stay zero."""
+    function, operands = reading(g, node.out)
+    is_shift = function in ("add", "subtract")
+    if not (is_shift or function in ("multiply", "divide")) or node.out.dtype != "float32":
+        return None
+    assert function
+    for result, term in [operands, operands[::-1]][: 2 if function in ("add", "multiply") else 1]:
+        conv = open_product(g, result)
+        if not conv or not _is_conv(conv) or not conv.attr("activation"):
+            continue
+        if "residual" in conv.inputs and not conv.attr("residual_first"):
+            continue
+        if not _is_per_channel(term, result) or not g.is_constant(term):
+            continue
+        if not is_shift and not _is_moderate(g, function, term):
+            continue
+        terms = {
+            role: conv.get(role) or _channels(g, g.scalar(absent), result)
+            for role, absent in (("gain", 1), ("offset", 0))
+        }
+        for role in ["offset"] if is_shift else list(terms):
+            terms[role] = g.add(function, x=terms[role], y=_channels(g, term, result))
+        return g.amend(conv, **terms)
+    return None
 
 
 def _activated(g: Rewriter, node: Node, result: Value, **attrs: object) -> Value | None:
@@ -177,7 +230,7 @@ def _activated(g: Rewriter, node: Node, result: Value, **attrs: object) -> Value
     return g.amend(product, **attrs, residual_first=True) if can_add_first else None
 
 
-@rule("add")
+@rule("add", needs=_PRODUCTS)
 def residual(g: Rewriter, node: Node) -> Value | None:
     function, operands = reading(g, node.out)
     if function != "add" or node.out.dtype != "float32":
@@ -189,7 +242,7 @@ def residual(g: Rewriter, node: Node) -> Value | None:
     return None
 
 
-@rule("conv")
+@rule("conv", needs=["pad"])
 def padded_input(g: Rewriter, node: Node) -> Value | None:
     pad, count = moved(g, node["x"], "pad"), node.out.rank - 2
     if not pad or pad.attr("mode") != "constant" or node.attr("channels_last"):
@@ -216,9 +269,9 @@ def _is_fixed(*sizes: Size) -> bool:
     return all(isinstance(size, int) for size in sizes)
 
 
-@rule("slice")
+@rule("slice", needs=[CONSTANTS])
 def split_product(g: Rewriter, node: Node) -> Value | None:
-    """Splits the weight instead, as for GPT-2's one product for query, key and value."""
+    """Splits the weight instead, as for GPT-2's one matmul for query, key and value."""
     product, parts = g.producer(node["x"], "matmul"), g.readers(node["x"])
     if not product or not _has_rows_alone(product) or node.out.dtype != product.out.dtype:
         return None
@@ -242,4 +295,15 @@ def split_product(g: Rewriter, node: Node) -> Value | None:
 
 FIRST = (transposed_weight, regrouped_rows, padded_input)
 BEFORE_LAYOUT = (regrouped_rows, split_product)
-RULES = (transposed_factor, regrouped_rows, bias, scale, activation, clip, hard_swish, residual)
+RULES = (
+    transposed_factor,
+    regrouped_rows,
+    bias,
+    scale,
+    activation,
+    clip,
+    hard_swish,
+    hard_sigmoid,
+    after_activation,
+    residual,
+)

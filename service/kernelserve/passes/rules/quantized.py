@@ -1,4 +1,4 @@
-"""Puts a quantised model's products and convolutions on the integer kernels."""
+"""Puts a quantised model's matmuls and convolutions on the integer kernels."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from ..rewriter import Rewriter, rule
 from .products import open_product
 from .simplify import moved
 
-_DEEPEST = 1 << 15  # of the sums that every integer kernel keeps exact
+_DEEPEST = 1 << 15  # the largest K whose sums every integer kernel keeps exact
 
 
 _DEQUANTIZING = ((("multiply", 0, 1),), (("subtract", 0, 1), ("multiply", 3, 2)))
@@ -43,7 +43,7 @@ def _terms(g: Rewriter, real: Value, name: str, axis: int | None) -> dict[str, V
     return {name: whole} | {role: g.reshape(v, (-1,)) for role, v in terms.items() if v}
 
 
-@rule("matmul")
+@rule("matmul", needs=["dequantize", "formula"])
 def integer_product(g: Rewriter, node: Node) -> Value | None:
     if any(role.endswith(("scale", "point")) for role in node.inputs) or node["y"].rank < 2:
         return None
@@ -55,7 +55,23 @@ def integer_product(g: Rewriter, node: Node) -> Value | None:
     return g.amend(node, **x, **y, out_dtype=node.out.dtype)
 
 
-@rule("conv")
+@rule("matmul", needs=["weight_columns"])
+def block_product(g: Rewriter, node: Node) -> Value | None:
+    """Multiplies by a weight's codes, where the graph dequantises its blocks first."""
+    view = None if node.attr("transpose_y") else moved(g, node["y"], "transpose")
+    table = g.producer(view["x"] if view else node["y"], "weight_columns")
+    if not table or "indices" in table.inputs or not (view or node.attr("transpose_y")):
+        return None
+    if node.inputs.keys() - {"x", "y", "bias"} or node.attrs.keys() - {"transpose_y"}:
+        return None
+    bias, parts = node.get("bias"), {role: table[role] for role in table.inputs}
+    if node["x"].dtype != "float32" or (bias and bias.shape != node.out.shape[-1:]):
+        return None
+    layout = {name: table.attr(name) for name in ("k", "n", "bits", "block_size")}
+    return g.add("block_matmul", x=node["x"], **parts, bias=bias, **layout)
+
+
+@rule("conv", needs=["dequantize", "formula"])
 def integer_convolution(g: Rewriter, node: Node) -> Value | None:
     if any(role.endswith(("scale", "point")) for role in node.inputs):
         return None
@@ -64,9 +80,9 @@ def integer_convolution(g: Rewriter, node: Node) -> Value | None:
     return g.amend(node, **x, **weight, out_dtype=node.out.dtype) if x and weight else None
 
 
-@rule("multiply")
+@rule("multiply", needs=["cast"])
 def scaled_sums(g: Rewriter, node: Node) -> Value | None:
-    """Dynamic quantisation's cast(integer product) * (x's scale * the weight's)."""
+    """Dynamic quantisation's cast(integer matmul) * (x's scale * the weight's)."""
     function, operands = reading(g, node.out)
     if function != "multiply" or node.out.dtype != "float32":
         return None
@@ -101,7 +117,7 @@ def quantized_result(g: Rewriter, node: Node) -> Value | None:
 
 @rule("quantize")
 def round_trip(g: Rewriter, node: Node) -> Value | None:
-    """Quantising by the terms that have just dequantised."""
+    """Drops a quantize that undoes a dequantize with the same scale and zero point."""
     inner = g.producer(node["x"], "dequantize")
     if not inner or inner["x"].dtype != node.out.dtype or inner.out.dtype != "float32":
         return None
@@ -113,14 +129,14 @@ def round_trip(g: Rewriter, node: Node) -> Value | None:
     return inner["x"] if scale and 1e-30 < abs(scale) < 1e30 else None
 
 
-@rule("reshape", "transpose", "slice")
+@rule("reshape", "transpose", "slice", needs=["dequantize"])
 def move_bytes(g: Rewriter, node: Node) -> Value | None:
-    """Leaves dequantising until last, where a product can take it in."""
+    """Leaves dequantising until last, where a matmul can take it in."""
     inner = g.producer(node["x"], "dequantize")
     if not inner or not is_elementwise(inner) or not moved(g, node.out):
         return None
     return g.amend(inner, x=g.amend(node, x=inner["x"], out_dtype=inner["x"].dtype))
 
 
-RULES = (integer_product, integer_convolution, scaled_sums, round_trip, move_bytes)
+RULES = (integer_product, block_product, integer_convolution, scaled_sums, round_trip, move_bytes)
 AFTER_LAYOUT = (quantized_result,)

@@ -1,4 +1,4 @@
-"""Drops what does nothing, and leaves one spelling where there are several."""
+"""Drops what does nothing, and leaves one form where there are several."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from kernelserve.ir.graph import Node, Value
 
 from ..elementwise import ELEMENTWISE, is_elementwise
 from ..patterns import call, number, x
-from ..rewriter import Rewriter, rule
+from ..rewriter import CONSTANTS, Rewriter, rule
 
 
 def permutation(node: Node) -> tuple[int, ...]:
@@ -69,7 +69,7 @@ def batch_of_transposes(g: Rewriter, node: Node) -> Value | None:
     return g.transpose(regrouped, last_two_swapped(len(shape)))
 
 
-@rule(*ELEMENTWISE)
+@rule(*ELEMENTWISE, needs=["broadcast_to"])
 def broadcast_last(g: Rewriter, node: Node) -> Value | None:
     """Computes each distinct element once. The next reader may need no expanding either."""
     sources = {v: inner["x"] for v in node.reads() if (inner := moved(g, v, "broadcast_to"))}
@@ -97,13 +97,13 @@ _BY_A_NUMBER = call("multiply", x, number("y")) | call("divide", x, number("y"))
 _POWER = call("pow", x, number("y"))
 
 
-@rule("multiply", "divide")
+@rule("multiply", "divide", needs=[CONSTANTS])
 def by_one(g: Rewriter, node: Node) -> Value | None:
     found = _BY_A_NUMBER.match(g, node.out)
     return found["x"] if found and found["y"] == 1 and node.out.dtype == "float32" else None
 
 
-@rule("pow", "formula")
+@rule("pow", "formula", needs=[CONSTANTS])
 def small_power(g: Rewriter, node: Node) -> Value | None:
     found = _POWER.match(g, node.out)
     if not found or found["y"] not in (1, 2, 3) or node.out.dtype != "float32":
@@ -114,7 +114,19 @@ def small_power(g: Rewriter, node: Node) -> Value | None:
     return result
 
 
+@rule("reshape", needs=["softmax"])
+def flattened_softmax(g: Rewriter, node: Node) -> Value | None:
+    """ONNX's version converter flattens the rows of every old Softmax, which hides attention."""
+    softmax = g.sole(node["x"], "softmax")
+    rows = softmax and softmax.attr("axis") == -1 and moved(g, softmax["x"], "reshape")
+    if not softmax or not rows or node.out.dtype != softmax.out.dtype:
+        return None
+    fits = rows["x"].shape == node.out.shape and rows.out.shape[-1:] == node.out.shape[-1:]
+    return g.amend(softmax, x=rows["x"]) if fits else None
+
+
 RULES = (
+    flattened_softmax,
     unchanged,
     lone_part,
     repeated,

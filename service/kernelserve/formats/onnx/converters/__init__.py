@@ -1,4 +1,7 @@
-"""A function for each ONNX operator, under its name. A docstring says what is not supported."""
+"""A function for each ONNX operator, under its name. A docstring says what is not supported.
+
+A family with a DOMAIN has that domain's operators, which go by their full names.
+"""
 
 from __future__ import annotations
 
@@ -12,7 +15,7 @@ _FAMILIES = [
     importlib.import_module(f".{m.name}", __name__) for m in pkgutil.iter_modules(__path__)
 ]
 CONVERTERS: dict[str, Callable[..., Any]] = {
-    name: function
+    f"{family.DOMAIN}.{name}" if hasattr(family, "DOMAIN") else name: function
     for family in _FAMILIES
     for name, function in inspect.getmembers(family, inspect.isfunction)
     if name[0].isupper() and function.__module__ == family.__name__

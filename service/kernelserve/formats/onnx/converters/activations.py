@@ -2,62 +2,32 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Literal
 
+from kernelserve.ir.formula import Formula, apply
+from kernelserve.ops import OPERATORS
+
 from ..builder import Builder
-from ..terms import Formula, Operand, Term, apply
+from ..terms import Term
 
 
-def Sqrt(b: Builder, x: Term) -> Term:
-    return b.emit("sqrt", x.dtype, x=x)
+def _unary(name: str) -> Callable[[Builder, Term], Term]:
+    """Our operator of this name, or else the formulas' function."""
+
+    def convert(b: Builder, x: Term) -> Term:
+        return b.emit(name, x.dtype, x=x) if name in OPERATORS else b.compute(apply(name, x))
+
+    return convert
 
 
-def Exp(b: Builder, x: Term) -> Term:
-    return b.emit("exp", x.dtype, x=x)
-
-
-def Log(b: Builder, x: Term) -> Term:
-    return b.emit("log", x.dtype, x=x)
+Sqrt, Exp, Log, Sin, Cos = map(_unary, ("sqrt", "exp", "log", "sin", "cos"))
+Tanh, Sigmoid, Relu, Softplus = map(_unary, ("tanh", "sigmoid", "relu", "softplus"))
+Floor, Ceil, Round, Sign = map(_unary, ("floor", "ceil", "round", "sign"))
 
 
 def Erf(b: Builder, x: Term) -> Term:
     return b.cast(b.emit("erf", x.dtype if x.is_float else "float32", x=x), x.dtype)
-
-
-def Tanh(b: Builder, x: Term) -> Term:
-    return b.emit("tanh", x.dtype, x=x)
-
-
-def Sigmoid(b: Builder, x: Term) -> Term:
-    return b.emit("sigmoid", x.dtype, x=x)
-
-
-def Relu(b: Builder, x: Term) -> Term:
-    return b.emit("relu", x.dtype, x=x)
-
-
-def Sin(b: Builder, x: Term) -> Term:
-    return b.compute(apply("sin", x))
-
-
-def Cos(b: Builder, x: Term) -> Term:
-    return b.compute(apply("cos", x))
-
-
-def Floor(b: Builder, x: Term) -> Term:
-    return b.compute(apply("floor", x))
-
-
-def Ceil(b: Builder, x: Term) -> Term:
-    return b.compute(apply("ceil", x))
-
-
-def Round(b: Builder, x: Term) -> Term:
-    return b.compute(apply("round", x))
-
-
-def Softplus(b: Builder, x: Term) -> Term:
-    return b.compute(apply("softplus", x))
 
 
 def Gelu(b: Builder, x: Term, *, approximate: Literal["none", "tanh"] = "none") -> Term:
@@ -90,28 +60,33 @@ def HardSwish(b: Builder, x: Term) -> Term:
     return b.compute(x * _hard_sigmoid(x, 1 / 6, 0.5))
 
 
-def _below_zero(x: Term, value: Operand) -> Formula:
-    return apply("where", x < 0, value, x)
+def _unless_positive(x: Term, function: Callable[[Formula], Formula]) -> Formula:
+    """x where it is positive, and else `function(x)`, whose slope therefore holds at 0.
+
+    The function never sees a positive x, where it could overflow and make the gradient NaN.
+    """
+    is_positive = x > 0
+    return apply("where", is_positive, x, function(apply("where", is_positive, 0, x)))
 
 
 def LeakyRelu(b: Builder, x: Term, *, alpha: float = 0.01) -> Term:
-    return b.compute(_below_zero(x, x * alpha))
+    return b.compute(apply("where", x > 0, x, x * alpha))
 
 
 def PRelu(b: Builder, x: Term, slope: Term) -> Term:
-    return b.compute(_below_zero(x, x * slope))
+    return b.compute(_unless_positive(x, lambda low: low * slope))
 
 
 def Elu(b: Builder, x: Term, *, alpha: float = 1.0) -> Term:
-    return b.compute(_below_zero(x, (apply("exp", x) - 1) * alpha))
+    return b.compute(_unless_positive(x, lambda low: (apply("exp", low) - 1) * alpha))
 
 
 def Selu(b: Builder, x: Term, *, alpha: float = 1.67326319, gamma: float = 1.05070102) -> Term:
-    return b.compute(_below_zero(x, (apply("exp", x) - 1) * alpha) * gamma)
+    return b.compute(_unless_positive(x, lambda low: (apply("exp", low) - 1) * alpha) * gamma)
 
 
 def Celu(b: Builder, x: Term, *, alpha: float = 1.0) -> Term:
-    return b.compute(_below_zero(x, (apply("exp", x / alpha) - 1) * alpha))
+    return b.compute(_unless_positive(x, lambda low: (apply("exp", low / alpha) - 1) * alpha))
 
 
 def ThresholdedRelu(b: Builder, x: Term, *, alpha: float = 1.0) -> Term:

@@ -8,10 +8,11 @@ from functools import partial, reduce
 from typing import Literal
 
 from kernelserve.ir import sizes
+from kernelserve.ir.formula import apply
 from kernelserve.ir.sizes import Size, Symbolic
 
 from ..builder import Builder
-from ..terms import Operand, Term, apply
+from ..terms import Operand, Term
 
 
 def _wrapping(b: Builder, function: str, *xs: Operand) -> Term:
@@ -70,7 +71,7 @@ def Pow(b: Builder, x: Term, y: Term) -> Term:
         return b.emit("pow", x.dtype, x=x, y=y)
     # A whole exponent gives an exact power, even if it comes as a float.
     whole = b.emit("pow", x.dtype, x=x, y=b.cast(y, "int64"))
-    real = b.cast(b.emit("pow", "float32", x=x, y=y), x.dtype)
+    real = b.cast(b.emit("pow", x.real_dtype, x=x, y=y), x.dtype)
     return Where(b, b.compute(apply("equal", y, apply("floor", y)), "bool"), whole, real)
 
 
@@ -83,10 +84,6 @@ def Neg(b: Builder, x: Term) -> Term:
 def Abs(b: Builder, x: Term) -> Term:
     folded = b.fold(lambda n: n if b.is_natural(n) else sizes.deferred(abs, n), x.dtype, x)
     return folded or (b.emit("abs", x.dtype, x=x) if x.is_float else _wrapping(b, "abs", x))
-
-
-def Sign(b: Builder, x: Term) -> Term:
-    return b.compute(apply("sign", x))
 
 
 def Reciprocal(b: Builder, x: Term) -> Term:
@@ -119,18 +116,21 @@ def Clip(
     return b.emit("clip", x.dtype, x=x, min=low, max=high) if low or high else x
 
 
-def _compare(b: Builder, name: str, signs: set[int], x: Term, y: Term) -> Term:
+def _comparison(name: str, signs: set[int]) -> Callable[[Builder, Term, Term], Term]:
     """It holds where the sign of `x - y` is one of `signs`."""
 
-    def on_sizes(x: Size, y: Size) -> int | None:
-        possible = _signs(b, x, y)
-        return 1 if possible <= signs else None if possible & signs else 0
+    def convert(b: Builder, x: Term, y: Term) -> Term:
+        def on_sizes(x: Size, y: Size) -> int | None:
+            possible = _signs(b, x, y)
+            return 1 if possible <= signs else None if possible & signs else 0
 
-    return b.fold(on_sizes, "bool", x, y) or b.emit(name, x=x, y=y)
+        return b.fold(on_sizes, "bool", x, y) or b.emit(name, x=x, y=y)
+
+    return convert
 
 
 def _signs(b: Builder, x: Size, y: Size) -> set[int]:
-    """Those that `x - y` may have."""
+    """The signs that `x - y` may have."""
 
     def is_above(x: Size, y: Size) -> bool:
         return b.is_natural(x - y - 1) or (b.is_natural(x) and b.is_natural(-y - 1))
@@ -140,24 +140,11 @@ def _signs(b: Builder, x: Size, y: Size) -> set[int]:
     return {0} | {sign for sign in (1, -1) if not b.is_natural((y - x) * sign)}
 
 
-def Equal(b: Builder, x: Term, y: Term) -> Term:
-    return _compare(b, "equal", {0}, x, y)
-
-
-def Less(b: Builder, x: Term, y: Term) -> Term:
-    return _compare(b, "less", {-1}, x, y)
-
-
-def LessOrEqual(b: Builder, x: Term, y: Term) -> Term:
-    return _compare(b, "less_equal", {-1, 0}, x, y)
-
-
-def Greater(b: Builder, x: Term, y: Term) -> Term:
-    return _compare(b, "greater", {1}, x, y)
-
-
-def GreaterOrEqual(b: Builder, x: Term, y: Term) -> Term:
-    return _compare(b, "greater_equal", {0, 1}, x, y)
+Equal = _comparison("equal", {0})
+Less = _comparison("less", {-1})
+LessOrEqual = _comparison("less_equal", {-1, 0})
+Greater = _comparison("greater", {1})
+GreaterOrEqual = _comparison("greater_equal", {0, 1})
 
 
 def IsNaN(b: Builder, x: Term) -> Term:

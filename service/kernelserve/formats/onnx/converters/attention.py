@@ -7,20 +7,21 @@ from functools import partial, reduce
 from typing import Literal
 
 from kernelserve.ir import sizes
+from kernelserve.ir.formula import Formula, apply
 from kernelserve.ir.sizes import Size
 
 from ..builder import Builder
 from ..errors import require
-from ..terms import Formula, Term, apply
+from ..terms import Term
 
 
-def _split_heads(b: Builder, x: Term, heads: int) -> Term:
+def split_heads(b: Builder, x: Term, heads: Size) -> Term:
     """From [batch, length, heads * size] to [batch, heads, length, size]."""
     batch, length, width = x.shape
     return b.transpose(b.reshape(x, (batch, length, heads, width // heads)), (0, 2, 1, 3))
 
 
-def _join_heads(b: Builder, x: Term) -> Term:
+def join_heads(b: Builder, x: Term) -> Term:
     batch, heads, length, size = x.shape
     return b.reshape(b.transpose(x, (0, 2, 1, 3)), (batch, length, heads * size))
 
@@ -44,13 +45,14 @@ def Attention(
     scale: float | None = None,
     softcap: float = 0.0,
 ) -> list[Term | None]:
+    """No float64."""
     is_joined = query.rank == 3
     require(query.rank == key.rank == value.rank in (3, 4), "its inputs must all be 3D or all 4D")
     require(bool(past_key) == bool(past_value), "it needs both past_key and past_value, or neither")
     if is_joined:
         require(min(q_num_heads, kv_num_heads) > 0, "3D inputs need q_num_heads and kv_num_heads")
-        query = _split_heads(b, query, q_num_heads)
-        key, value = (_split_heads(b, each, kv_num_heads) for each in (key, value))
+        query = split_heads(b, query, q_num_heads)
+        key, value = (split_heads(b, each, kv_num_heads) for each in (key, value))
     if past_key and past_value:
         key, value = b.concat([past_key, key], 2), b.concat([past_value, value], 2)
 
@@ -60,7 +62,7 @@ def Attention(
     is_plain = not (past_key or lengths or b.wants(3)) and behind < 0 and ahead <= 0
     if not is_plain:
         past = past_key.shape[2] if past_key else None
-        mask = _within(b, mask, _visible(b, queries, keys, past, lengths, behind, ahead))
+        mask = within(b, mask, _visible(b, queries, keys, past, lengths, behind, ahead))
     operands = {"query": query, "key": key, "value": value, "mask": mask}
     attrs = {"scale": scale, "softcap": max(softcap, 0), "is_causal": is_plain and ahead == 0}
     out = b.emit("attention", query.dtype, **operands, **attrs)
@@ -68,7 +70,7 @@ def Attention(
     if b.wants(3):
         stage = _scores(b, query, key, mask, scale, softcap)[qk_matmul_output_mode]
         scores = b.cast(stage, query.dtype)
-    return [_join_heads(b, out) if is_joined else out, key, value, scores]
+    return [join_heads(b, out) if is_joined else out, key, value, scores]
 
 
 def _whole_mask(b: Builder, mask: Term, keys: Size) -> Term:
@@ -78,7 +80,7 @@ def _whole_mask(b: Builder, mask: Term, keys: Size) -> Term:
     if b.opset < 24 or not mask.rank or mask.shape[-1] == keys:
         return mask
     missing = keys - mask.shape[-1]
-    require(not sizes.exceeds(-missing, 0), f"its mask {mask} is longer than its {keys} keys")
+    require(not sizes.exceeds(-missing, 0), "its mask {} is longer than its {} keys", mask, keys)
     hidden = b.literal(-math.inf if mask.is_float else 0, mask.dtype)
     return b.emit("pad", mask.dtype, x=mask, value=hidden, pad=[0, missing])
 
@@ -109,7 +111,7 @@ def _visible(
     return b.compute(reduce(partial(apply, "minimum"), conditions), "bool") if conditions else None
 
 
-def _within(b: Builder, mask: Term | None, visible: Term | None) -> Term | None:
+def within(b: Builder, mask: Term | None, visible: Term | None) -> Term | None:
     if not mask or not visible:
         return mask or visible
     return b.compute(apply("where", visible, mask, -math.inf if mask.is_float else 0), mask.dtype)
@@ -145,7 +147,9 @@ def RotaryEmbedding(
     num_heads: int = 0,
     rotary_embedding_dim: int = 0,
 ) -> Term:
-    require(x.rank == 4 or (x.rank == 3 and num_heads > 0), f"{x} must be 4D, or 3D with num_heads")
+    require(
+        x.rank == 4 or (x.rank == 3 and num_heads > 0), "{} must be 4D, or 3D with num_heads", x
+    )
     heads = x if x.rank == 4 else b.reshape(x, (*x.shape[:2], num_heads, x.shape[2] // num_heads))
     *outer, size = heads.shape
     turned = rotary_embedding_dim or size

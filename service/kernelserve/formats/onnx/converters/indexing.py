@@ -6,8 +6,10 @@ from typing import Literal, TypeAlias
 
 import numpy as np
 
+from kernelserve.ir.sizes import NeedsSizes
+
 from ..builder import Builder, is_concrete, is_few
-from ..errors import NeedsSizes, require
+from ..errors import require
 from ..terms import Term
 
 _Reduction: TypeAlias = Literal["none", "add", "mul", "max", "min", "mean"]
@@ -21,7 +23,7 @@ def Gather(b: Builder, x: Term, indices: Term, *, axis: int = 0) -> Term:
         return b.emit("gather", x.dtype, x=x, indices=indices, axis=axis)
     length = entries.shape[axis]
     for pick in picks.flat:
-        require(-length <= pick < length, f"the index {pick} is out of range for {x}")
+        require(-length <= pick < length, "the index {} is out of range for {}", pick, x)
     return b.known(np.take(entries, picks.astype(np.int64), axis), x.dtype)
 
 
@@ -47,8 +49,7 @@ def ScatterElements(
     return b.emit("scatter_elements", x.dtype, **inputs, axis=axis, reduction=reduction)
 
 
-def Scatter(b: Builder, x: Term, indices: Term, updates: Term, *, axis: int = 0) -> Term:
-    return ScatterElements(b, x, indices, updates, axis=axis)
+Scatter = ScatterElements  # its name before opset 11
 
 
 def ScatterND(
@@ -59,6 +60,6 @@ def ScatterND(
 
 
 def _need_tuple_size(indices: Term) -> None:
-    """The rank of what is picked depends on it."""
+    """The size of an index tuple must be known, since the result's rank depends on it."""
     if not is_concrete(indices.shape[-1:]):
         raise NeedsSizes

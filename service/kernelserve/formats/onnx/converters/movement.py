@@ -6,15 +6,20 @@ from itertools import accumulate, pairwise
 from typing import Literal
 
 from kernelserve.ir import shapes, sizes
+from kernelserve.ir.formula import apply
+from kernelserve.ir.sizes import NeedsSizes
 
 from ..builder import Builder, is_concrete
-from ..errors import NeedsSizes, invalid, require
-from ..terms import Ints, Sizes, Term, apply
+from ..errors import invalid, require
+from ..terms import Ints, Sizes, Term
 
 _PAD_MODES = {"edge": "replicate", "wrap": "circular"}
 
 
 def Reshape(b: Builder, x: Term, shape: Sizes, *, allowzero: int = 0) -> Term:
+    for size in shape if b.measures and not allowzero else ():
+        if b.measures and b.measures.is_read(size):  # a 0 would mean the input's size
+            b.assume_natural(size - 1)
     copied = [x.shape[i] if size == 0 and not allowzero else size for i, size in enumerate(shape)]
     return b.reshape(x, copied)
 
@@ -29,7 +34,7 @@ def Squeeze(b: Builder, x: Term, axes: Ints | None = None) -> Term:
         raise NeedsSizes
     dropped = x.axes(axes) if axes else [axis for axis, size in enumerate(x.shape) if size == 1]
     for axis in dropped:
-        require(not sizes.differ(x.shape[axis], 1), f"the axis {axis} of {x} is not of size 1")
+        require(not sizes.differ(x.shape[axis], 1), "the axis {} of {} is not of size 1", axis, x)
     return b.reshape(x, [size for axis, size in enumerate(x.shape) if axis not in dropped])
 
 
@@ -91,7 +96,7 @@ def Split(
         part = (length + count - 1) // count
         split = [*[part] * (count - 1), length - part * (count - 1)]
     fits = not sizes.differ(sizes.total(split), length)
-    require(fits and not any(sizes.exceeds(-n, 0) for n in split), f"{split} does not split {x}")
+    require(fits and not any(sizes.exceeds(-n, 0) for n in split), "{} does not split {}", split, x)
     if not is_concrete([length]) and sizes.total(split) != length:  # this fails unless they add up
         x = b.reshape(x, (*x.shape[:axis], sizes.total(split), *x.shape[axis + 1 :]))
     for size in split:

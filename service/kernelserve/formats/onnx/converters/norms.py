@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import math
 from typing import Literal
 
 from kernelserve.ir import shapes, sizes
+from kernelserve.ir.formula import apply
+from kernelserve.ir.sizes import NeedsSizes
 
 from ..builder import Builder
-from ..errors import NeedsSizes, require
-from ..terms import Term, apply
+from ..errors import require
+from ..terms import Term
 
 
 def _softmax(b: Builder, name: str, x: Term, axis: int | None) -> Term:
@@ -28,6 +31,15 @@ def LogSoftmax(b: Builder, x: Term, *, axis: int | None = None) -> Term:
     return _softmax(b, "log_softmax", x, axis)
 
 
+def Hardmax(b: Builder, x: Term, *, axis: int | None = None) -> Term:
+    axis, rows = x.axis((-1 if b.opset >= 13 else 1) if axis is None else axis), x
+    if b.opset < 13:  # it took the later axes too
+        rows = b.reshape(x, (*x.shape[:axis], sizes.product(x.shape[axis:])))
+    winner = b.emit("argmax", x=rows, axis=axis, keepdims=True)
+    places = b.along(b.positions(rows.shape[axis]), axis, rows.rank)
+    return b.reshape(b.cast(b.emit("equal", x=winner, y=places), x.dtype), x.shape)
+
+
 def _from_end(x: Term, axis: int) -> int:
     return x.axis(axis) - x.rank
 
@@ -35,7 +47,7 @@ def _from_end(x: Term, axis: int) -> int:
 def _affine(b: Builder, x: Term, scale: Term, bias: Term | None) -> Term:
     """For a scale or a bias that broadcasts in a way that our norms do not."""
     for each in filter(None, (scale, bias)):
-        require(shapes.may_stretch(each.shape, x.shape), f"{each} does not broadcast to {x}")
+        require(shapes.may_stretch(each.shape, x.shape), "{} does not broadcast to {}", each, x)
     return b.compute(x * scale + bias if bias else x * scale, scale.dtype)
 
 
@@ -52,7 +64,7 @@ def LayerNormalization(
     is_plain = all(each.shape == x.shape[axis:] for each in (scale, bias) if each)
     affine = {"scale": scale, "bias": bias} if is_plain else {}
     outputs = ["out", "mean", "variance"] if len(b.outputs) > 1 else ["out"]
-    dtype = x.dtype if is_plain else "float32"
+    dtype = x.dtype if is_plain else x.real_dtype
     out, *moments = b.emit_all(
         "layer_norm", outputs, dtype, x=x, **affine, axis=axis, epsilon=epsilon
     )
@@ -69,7 +81,9 @@ def RMSNormalization(
     axis = _from_end(x, axis)
     if scale.shape == x.shape[axis:]:
         return b.emit("rms_norm", scale.dtype, x=x, scale=scale, axis=axis, epsilon=epsilon)
-    return _affine(b, b.emit("rms_norm", "float32", x=x, axis=axis, epsilon=epsilon), scale, None)
+    return _affine(
+        b, b.emit("rms_norm", x.real_dtype, x=x, axis=axis, epsilon=epsilon), scale, None
+    )
 
 
 def GroupNormalization(
@@ -111,15 +125,37 @@ def BatchNormalization(
     channels = x.shape[1:2] or (1,)
     for each in scale, bias, mean, variance:
         require(
-            not shapes.differ(each.shape, channels), f"{each} is not one for each channel of {x}"
+            not shapes.differ(each.shape, channels), "{} is not one for each channel of {}", each, x
         )
-    factor = b.compute(scale / apply("sqrt", variance + epsilon), "float32")
-    shift = b.compute(bias - mean * factor, "float32")
-    scaled = b.emit("multiply", "float32", x=x, y=b.along(factor, 1, x.rank))
+    factor = b.compute(scale / apply("sqrt", variance + epsilon), x.real_dtype)
+    shift = b.compute(bias - mean * factor, x.real_dtype)
+    scaled = b.emit("multiply", x.real_dtype, x=x, y=b.along(factor, 1, x.rank))
     return b.emit("add", x.dtype, x=scaled, y=b.along(shift, 1, x.rank))
 
 
 def LpNormalization(b: Builder, x: Term, *, axis: int = -1, p: Literal[1, 2] = 2) -> Term:
-    powers = b.compute(apply("abs", x) if p == 1 else x * x, "float32")
-    total = b.emit("reduce_sum", x=powers, axis=[x.axis(axis)], keepdims=True)
-    return b.compute(apply("keep", x / (total if p == 1 else apply("sqrt", total)), total))
+    powers = b.compute(apply("abs", x) if p == 1 else x * x, x.real_dtype)
+    total = b.emit("reduce_sum", powers.dtype, x=powers, axis=[x.axis(axis)], keepdims=True)
+    divisor = apply("where", total, total, math.inf)  # zeros stay zeros, and get no gradient
+    return b.compute(x / (divisor if p == 1 else apply("sqrt", divisor)))
+
+
+def LRN(
+    b: Builder, x: Term, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
+) -> Term:
+    # The pool slides along the channels, and takes the pixels for its own channels.
+    squares = b.compute(x * x, x.real_dtype)
+    lines = b.reshape(squares, (x.shape[0], x.shape[1], sizes.product(x.shape[2:])))
+    window = {"kernel_size": [size], "stride": [1], "padding": [(size - 1) // 2, size // 2]}
+    mean = b.emit(
+        "avg_pool", lines.dtype, x=b.transpose(lines, (0, 2, 1)), **window, count_include_pad=True
+    )
+    mean = b.reshape(b.transpose(mean, (0, 2, 1)), x.shape)
+    return b.compute(x / apply("pow", mean * alpha + bias, beta))
+
+
+def SimplifiedLayerNormalization(
+    b: Builder, x: Term, scale: Term, *, axis: int = -1, epsilon: float = 1e-5
+) -> Term:
+    """ONNX Runtime's. No inverse deviation as an output."""
+    return RMSNormalization(b, x, scale, axis=axis, epsilon=epsilon)

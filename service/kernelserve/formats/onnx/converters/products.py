@@ -29,7 +29,7 @@ def Gemm(
     transB: int = 0,
 ) -> Term:
     is_matrix = x.rank == 2 or b.opset >= 29  # which allows any rank on the left
-    require(is_matrix and y.rank == 2, f"it takes matrices, but has {x} and {y}")
+    require(is_matrix and y.rank == 2, "it takes matrices, but has {} and {}", x, y)
     require(x.is_float or (alpha == 1 and beta in (0, 1)), "it cannot scale integers")
     factors = {
         "x": x,
@@ -41,7 +41,7 @@ def Gemm(
         bias = b.compute(bias * beta) if beta else None
     if alpha == 1:
         return b.emit("matmul", x.dtype, **factors, bias=bias)
-    scaled = b.emit("matmul", "float32", **factors) * alpha
+    scaled = b.emit("matmul", x.real_dtype, **factors) * alpha
     return b.compute(scaled + bias if bias else scaled, x.dtype)
 
 
@@ -77,8 +77,8 @@ def _labels(part: str, span: int) -> list[str]:
 
 
 def _diagonal(b: Builder, x: Term, labels: list[str]) -> _Labelled:
-    """Without repeated labels."""
-    require(len(labels) == x.rank, f"its equation does not fit {x}")
+    """The operand's diagonal along each repeated label."""
+    require(len(labels) == x.rank, "its equation does not fit {}", x)
     for label in dict.fromkeys(labels):
         while labels.count(label) > 1:
             pair = [axis for axis, each in enumerate(labels) if each == label][:2]
@@ -99,7 +99,7 @@ def _summed(b: Builder, operand: _Labelled, kept: set[str]) -> _Labelled:
 
 
 def _contract(b: Builder, left: _Labelled, right: _Labelled, kept: set[str]) -> _Labelled:
-    """One product of batches of matrices, which sums over the labels that are not kept."""
+    """One batched matmul, which sums over the labels that are not kept."""
     x, x_labels = _summed(b, left, kept | set(right[1]))
     y, y_labels = _summed(b, right, kept | set(x_labels))
     batch = [label for label in x_labels if label in y_labels and label in kept]

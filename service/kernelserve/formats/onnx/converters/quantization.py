@@ -5,12 +5,15 @@ from __future__ import annotations
 from typing import Literal, Unpack
 
 from kernelserve.ir import shapes
+from kernelserve.ir.formula import apply
+from kernelserve.ir.sizes import NeedsSizes
 from kernelserve.wire import to_array
 
 from ..builder import Builder, is_concrete
-from ..errors import NeedsSizes, require
-from ..terms import Term, apply
-from .windows import Window, convolution
+from ..errors import require
+from ..terms import Term
+from .four_bits import as_blocks, has_block_kernel, widened
+from .windows import Grouped, convolution
 
 _BYTES = ("uint8", "int8")
 
@@ -34,9 +37,9 @@ def _spread(b: Builder, term: Term, x: Term, axis: int, block_size: int) -> Term
     axis = x.axis(axis)
     if not block_size:
         fits = not shapes.differ(term.shape, x.shape[axis : axis + 1])
-        require(fits, f"{term} is not one for each position along axis {axis} of {x}")
+        require(fits, "{} is not one for each position along axis {} of {}", term, axis, x)
         return b.along(term, axis, x.rank)
-    require(block_size > 0 and term.rank == x.rank, f"{term} is not one for each block of {x}")
+    require(block_size > 0 and term.rank == x.rank, "{} is not one for each block of {}", term, x)
     blocks = b.compute(apply("truncating_divide", b.positions(x.shape[axis]), block_size))
     return b.emit("gather", term.dtype, x=term, indices=blocks, axis=axis)
 
@@ -77,7 +80,12 @@ def DequantizeLinear(
     block_size: int = 0,
     output_dtype: Literal["float32", "float16", "bfloat16", None] = None,
 ) -> Term:
+    """Also of weights in int4 and uint4."""
     dtype = output_dtype or scale.dtype
+    if block_size and has_block_kernel(x, scale, along := x.axis(axis), block_size):
+        rows = b.emit("weight_columns", dtype, **as_blocks(b, x, scale, zero, along, block_size))
+        return b.transpose(rows, (1 - along, along))
+    x, zero = widened(b, x), zero and widened(b, zero)
     if _is_plain(scale, zero := _zero_point(b, zero), x, axis, block_size):
         return b.emit("dequantize", dtype, x=x, x_scale=scale, x_zero_point=zero)
     steps = x - _spread(b, zero, x, axis, block_size) if zero else x
@@ -139,13 +147,11 @@ def ConvInteger(
     weight: Term,
     x_zero: Term | None = None,
     weight_zero: Term | None = None,
-    *,
-    group: int = 1,
-    **window: Unpack[Window],
+    **window: Unpack[Grouped],
 ) -> Term:
     """1 to 3 spatial dimensions."""
     terms = _terms(b, x=(None, x_zero), weight=(None, weight_zero))
-    return b.emit("conv", "int32", **terms, **convolution(x, weight, group, window))
+    return b.emit("conv", "int32", **terms, **convolution(x, weight, window))
 
 
 def QLinearConv(
@@ -159,15 +165,11 @@ def QLinearConv(
     out_scale: Term,
     out_zero: Term,
     bias: Term | None = None,
-    *,
-    group: int = 1,
-    **window: Unpack[Window],
+    **window: Unpack[Grouped],
 ) -> Term:
     """1 to 3 spatial dimensions."""
     terms = _terms(
         b, x=(x_scale, x_zero), weight=(weight_scale, weight_zero), out=(out_scale, out_zero)
     )
     bias = bias and b.compute(bias * (x_scale * weight_scale), "float32")
-    return b.emit(
-        "conv", out_zero.dtype, bias=bias, **terms, **convolution(x, weight, group, window)
-    )
+    return b.emit("conv", out_zero.dtype, bias=bias, **terms, **convolution(x, weight, window))

@@ -8,10 +8,11 @@ from functools import reduce
 from typing import TypedDict, Unpack
 
 from kernelserve.ir import sizes
+from kernelserve.ir.formula import apply
 from kernelserve.ir.sizes import Size
 
 from ..builder import Builder, wrapped
-from ..terms import Ints, Sizes, Term, apply
+from ..terms import Ints, Sizes, Term
 
 _ON_SIZES: dict[str, Callable[[Size, Size], Size]] = {
     "sum": operator.add,
@@ -46,27 +47,17 @@ def _reduce(
 
 def _widened(b: Builder, x: Term) -> Term:
     """Squares and sums of halves would overflow on the way."""
-    return b.cast(x, "float32") if x.is_float else x
+    return b.cast(x, x.real_dtype) if x.is_float else x
 
 
-def _real(b: Builder, function: str, x: Term, dtype: str) -> Term:
-    return b.cast(b.emit(function, "float32", x=x), dtype)
+def _plain(kind: str) -> Callable[..., Term]:
+    def convert(b: Builder, x: Term, axes: Ints | None = None, **options: Unpack[_Options]) -> Term:
+        return _reduce(b, kind, x, axes, **options)
+
+    return convert
 
 
-def ReduceSum(b: Builder, x: Term, axes: Ints | None = None, **options: Unpack[_Options]) -> Term:
-    return _reduce(b, "sum", x, axes, **options)
-
-
-def ReduceMax(b: Builder, x: Term, axes: Ints | None = None, **options: Unpack[_Options]) -> Term:
-    return _reduce(b, "max", x, axes, **options)
-
-
-def ReduceMin(b: Builder, x: Term, axes: Ints | None = None, **options: Unpack[_Options]) -> Term:
-    return _reduce(b, "min", x, axes, **options)
-
-
-def ReduceProd(b: Builder, x: Term, axes: Ints | None = None, **options: Unpack[_Options]) -> Term:
-    return _reduce(b, "product", x, axes, **options)
+ReduceSum, ReduceMax, ReduceMin, ReduceProd = map(_plain, ("sum", "max", "min", "product"))
 
 
 def ReduceMean(b: Builder, x: Term, axes: Ints | None = None, **options: Unpack[_Options]) -> Term:
@@ -96,35 +87,38 @@ def ReduceSumSquare(
 
 
 def ReduceL2(b: Builder, x: Term, axes: Ints | None = None, **options: Unpack[_Options]) -> Term:
-    return _real(b, "sqrt", _sum_of_squares(b, b.cast(x, "float32"), axes, **options), x.dtype)
+    total = _sum_of_squares(b, b.cast(x, x.real_dtype), axes, **options)
+    # `keep` stops the root's infinite slope at 0, where PyTorch's norm has none.
+    return b.cast(b.compute(apply("sqrt", apply("keep", total, total))), x.dtype)
 
 
 def ReduceLogSum(
     b: Builder, x: Term, axes: Ints | None = None, **options: Unpack[_Options]
 ) -> Term:
-    return _real(b, "log", _reduce(b, "sum", _widened(b, x), axes, **options), x.dtype)
+    total = _reduce(b, "sum", _widened(b, x), axes, **options)
+    return b.cast(b.emit("log", x.real_dtype, x=total), x.dtype)
 
 
 def ReduceLogSumExp(
     b: Builder, x: Term, axes: Ints | None = None, **options: Unpack[_Options]
 ) -> Term:
-    real = b.cast(x, "float32")
+    real = b.cast(x, x.real_dtype)
     largest = _reduce(b, "max", real, axes, 1, options.get("noop_with_empty_axes", 0))
     shift = b.compute(apply("where", apply("is_inf", largest), 0, largest))
     total = _reduce(b, "sum", b.compute(apply("exp", real - shift)), axes, **options)
     return b.cast(b.compute(apply("log", total) + b.reshape(shift, total.shape)), x.dtype)
 
 
-def ArgMax(
-    b: Builder, x: Term, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0
-) -> Term:
-    return b.emit("argmax", x=x, axis=axis, keepdims=bool(keepdims), last=bool(select_last_index))
+def _place(name: str) -> Callable[..., Term]:
+    def convert(
+        b: Builder, x: Term, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0
+    ) -> Term:
+        return b.emit(name, x=x, axis=axis, keepdims=bool(keepdims), last=bool(select_last_index))
+
+    return convert
 
 
-def ArgMin(
-    b: Builder, x: Term, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0
-) -> Term:
-    return b.emit("argmin", x=x, axis=axis, keepdims=bool(keepdims), last=bool(select_last_index))
+ArgMax, ArgMin = _place("argmax"), _place("argmin")
 
 
 def CumSum(b: Builder, x: Term, axis: Ints, *, exclusive: int = 0, reverse: int = 0) -> Term:

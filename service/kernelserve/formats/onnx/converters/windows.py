@@ -6,8 +6,12 @@ import math
 from functools import partial
 from typing import Any, Literal, TypeAlias, TypedDict, Unpack
 
+from kernelserve.ir.formula import apply
+from kernelserve.ir.sizes import NeedsSizes, Size, product
+from kernelserve.ops.resize import AspectPolicy, CoordinateMode, NearestMode
+
 from ..builder import Builder, is_concrete
-from ..errors import NeedsSizes, invalid, require
+from ..errors import invalid, require
 from ..terms import Floats, Sizes, Term
 
 AutoPad: TypeAlias = Literal["NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER", ""]
@@ -20,6 +24,10 @@ class Window(TypedDict, total=False):
     kernel_shape: list[int]
     pads: list[int]
     strides: list[int]
+
+
+class Grouped(Window, total=False):
+    group: int
 
 
 def _sliding(x: Term, window: Window) -> dict[str, Any]:
@@ -41,25 +49,21 @@ def _sliding(x: Term, window: Window) -> dict[str, Any]:
     }
 
 
-def convolution(x: Term, weight: Term, group: int, window: Window) -> dict[str, Any]:
+def convolution(x: Term, weight: Term, window: Grouped) -> dict[str, Any]:
     if not is_concrete(weight.shape):
         raise NeedsSizes
     kernel = tuple(window.get("kernel_shape", weight.shape[2:]))
-    require(kernel == weight.shape[2:], f"kernel_shape is {list(kernel)}, but the weight {weight}")
-    return {"x": x, "weight": weight, "groups": group, **_sliding(x, window)}
+    require(
+        kernel == weight.shape[2:], "kernel_shape is {}, but the weight {}", list(kernel), weight
+    )
+    return {"x": x, "weight": weight, "groups": window.get("group"), **_sliding(x, window)}
 
 
 def Conv(
-    b: Builder,
-    x: Term,
-    weight: Term,
-    bias: Term | None = None,
-    *,
-    group: int = 1,
-    **window: Unpack[Window],
+    b: Builder, x: Term, weight: Term, bias: Term | None = None, **window: Unpack[Grouped]
 ) -> Term:
     """1 to 3 spatial dimensions."""
-    out = b.emit("conv", x.dtype, bias=bias, **convolution(x, weight, group, window))
+    out = b.emit("conv", x.dtype, bias=bias, **convolution(x, weight, window))
     for size in out.shape[2:]:  # the window has to fit at least once
         b.assume_natural(size - 1)
     return out
@@ -71,13 +75,12 @@ def ConvTranspose(
     weight: Term,
     bias: Term | None = None,
     *,
-    group: int = 1,
     output_padding: list[int] | None = None,
     output_shape: list[int] | None = None,
-    **window: Unpack[Window],
+    **window: Unpack[Grouped],
 ) -> Term:
     """1 to 3 spatial dimensions."""
-    arguments = convolution(x, weight, group, window)
+    arguments = convolution(x, weight, window)
     if output_shape:  # it decides the padding, of which any odd one comes first unless SAME_UPPER
         arguments["output_size"] = output_shape[2 - x.rank :]
         arguments["padding"] = "same" if arguments["padding"] == "same" else "same_lower"
@@ -97,7 +100,7 @@ def MaxPool(
     storage_order: Literal[0, 1] = 0,
     **window: Unpack[Window],
 ) -> list[Term]:
-    """1 to 3 spatial dimensions."""
+    """1 to 3 spatial dimensions. No indices of float64."""
     arguments = _pooling(x, ceil_mode, window)
     if b.wants(1):
         arguments["index_order"] = "column_major" if storage_order else "row_major"
@@ -125,6 +128,36 @@ def GlobalMaxPool(b: Builder, x: Term) -> Term:
     return b.emit("max_pool", x.dtype, x=x)
 
 
+def _p_norm(b: Builder, x: Term, p: int, count: Size, **pooling: Any) -> Term:
+    """Of each window, which has `count` elements with its padding."""
+    require(p > 0, "its p must be positive, but is {}", p)
+    powers = b.compute(x * x if p == 2 else apply("pow", apply("abs", x), p), x.real_dtype)
+    mean = b.emit("avg_pool", powers.dtype, x=powers, **pooling)
+    total = apply("keep", mean, mean) * b.cast(b.known(count), mean.dtype)  # no slope at 0
+    return b.compute(apply("sqrt", total) if p == 2 else apply("pow", total, 1 / p), x.dtype)
+
+
+def LpPool(
+    b: Builder, x: Term, *, ceil_mode: int = 0, p: int = 2, **window: Unpack[Window]
+) -> Term:
+    """1 to 3 spatial dimensions."""
+    arguments, kernel = _pooling(x, 0, window), window["kernel_shape"]
+    if ceil_mode and not isinstance(arguments["padding"], str):
+        # The overhang becomes padding, so that every mean has the same divisor.
+        rank, ones = len(kernel), [1] * len(kernel)
+        pads = arguments["padding"] = list(window.get("pads", [0] * 2 * rank))
+        steps = zip(kernel, window.get("strides", ones), window.get("dilations", ones), strict=True)
+        for after, (size, stride, dilation) in enumerate(steps, rank):
+            pads[after] = min(pads[after] + stride - 1, (size - 1) * dilation)
+    del arguments["x"]
+    return _p_norm(b, x, p, math.prod(kernel), **arguments, count_include_pad=True)
+
+
+def GlobalLpPool(b: Builder, x: Term, *, p: int = 2) -> Term:
+    """1 to 3 spatial dimensions."""
+    return _p_norm(b, x, p, product(x.shape[2:]))
+
+
 def Resize(
     b: Builder,
     x: Term,
@@ -134,23 +167,14 @@ def Resize(
     *,
     antialias: Literal[0] = 0,
     axes: list[int] | None = None,
-    coordinate_transformation_mode: Literal[
-        "half_pixel",
-        "half_pixel_symmetric",
-        "pytorch_half_pixel",
-        "align_corners",
-        "asymmetric",
-        "tf_half_pixel_for_nn",
-    ] = "half_pixel",
+    coordinate_transformation_mode: CoordinateMode = "half_pixel",
     cubic_coeff_a: float = -0.75,
     exclude_outside: int = 0,
-    keep_aspect_ratio_policy: Literal["stretch", "not_larger", "not_smaller"] = "stretch",
+    keep_aspect_ratio_policy: AspectPolicy = "stretch",
     mode: Literal["nearest", "linear", "cubic"] = "nearest",
-    nearest_mode: Literal[
-        "round_prefer_floor", "round_prefer_ceil", "floor", "ceil"
-    ] = "round_prefer_floor",
+    nearest_mode: NearestMode = "round_prefer_floor",
 ) -> Term:
-    """No `antialias` or `tf_crop_and_resize`. Integers only by `nearest`."""
+    """No `antialias` or `tf_crop_and_resize`. Integers and float64 only by `nearest`."""
     require(bool(scales) != bool(sizes), "it needs either scales or sizes")
     require(all(0 < each < math.inf for each in scales or ()), f"it cannot scale by {scales}")
     require(math.isfinite(cubic_coeff_a), "cubic_coeff_a must be finite")

@@ -1,0 +1,1 @@
+"""What the server counts about its calls."""

@@ -1,0 +1,1 @@
+"""What a person reads: the status page, and the OpenAPI document behind /docs."""

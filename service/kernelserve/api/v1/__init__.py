@@ -1,0 +1,1 @@
+"""The routes of our own protocol that compute."""

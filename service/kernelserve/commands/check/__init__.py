@@ -1,0 +1,1 @@
+"""`kernelserve check`, which loads models with no server around them."""

@@ -1,0 +1,1 @@
+"""The token loop: continuous batching over key-value caches that stay on the server."""

@@ -1,0 +1,1 @@
+"""From a bound request to its plan, and from a plan's run to a result."""

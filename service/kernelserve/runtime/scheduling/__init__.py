@@ -1,0 +1,1 @@
+"""Who runs when and where: the queue, lanes, dynamic batching and preemption."""
