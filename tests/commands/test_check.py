@@ -64,14 +64,15 @@ def test_nothing_to_check_is_a_failure(tmp_path):
 
 
 def test_it_compares_a_precision_with_float32(tmp_path):
-    finished = check(save(encoder(width=128), tmp_path / "encoder.onnx"), "--precision", "int8")
+    width = 576  # fills whole panels on every CPU, so padding hides none of the saving
+    finished = check(save(encoder(width=width), tmp_path / "encoder.onnx"), "--precision", "int8")
     assert finished.returncode == 0 and "layers in int8: 1" in finished.stdout
     assert "input ids: int64 [1, 16]" in finished.stdout  # as long as its table of positions allows
     assert 0.999 < float(re.search(r"output hidden: cosine ([\d.]+)", finished.stdout)[1]) < 1
     assert re.search(r"time: \S+ ms -> \S+ ms, \S+ times the speed", finished.stdout)
     before, after = re.search(r"memory: about (\S+)KiB -> (\S+)KiB", finished.stdout).groups()
     # Whole numbers are packed in two bytes, so int8 saves one for each weight, less its scales.
-    assert 0.8 <= (float(before) - float(after)) * 1024 / 128**2 <= 1
+    assert 0.8 <= (float(before) - float(after)) * 1024 / width**2 <= 1
 
 
 def test_it_compares_on_given_inputs_or_asks_for_them(tmp_path):
