@@ -168,6 +168,8 @@ def test_a_model_with_a_damaged_tokenizer_still_takes_tensors(ks):
 
 def test_the_models_are_listed(client, folders):
     assert [each.id for each in client.models.list()] == sorted(p.name for p in folders.iterdir())
+    (in_list,) = (each for each in client.models.list() if each.id == "ranker")
+    assert in_list.to_dict().items() <= client.models.retrieve("ranker").to_dict().items()
 
 
 @pytest.mark.parametrize("model", ["ranker", "raw-ranker"])

@@ -148,7 +148,9 @@ async def _list_operators(request: Request) -> Reply:
 
 @router.get("/v1/models/{name}", **_managing("A model's inputs and outputs", **_needs_upload))
 async def _describe_model(request: Request, name: _UploadName) -> Reply:
-    return request.reply(request.service.describe(request.service.engine.registry.find(name)))
+    served = request.service.engine.registry.find(name)
+    for_openai = listed(name) if served.model.text else {}
+    return request.reply({**request.service.describe(served), **for_openai})
 
 
 @router.delete("/v1/models/{name}", **_managing("Drop an uploaded model", **_needs_upload))
